@@ -1,0 +1,39 @@
+"""The command line. A command is the function of the same name in the module of the same name.
+
+Every command's module is imported at each start, so each imports the rest of the package inside its function.
+"""
+
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+
+import typer
+
+from convolva.errors import InputError
+
+COMMANDS: tuple[str, ...] = (
+)
+
+
+def application() -> typer.Typer:
+    app = typer.Typer(
+        help="Train convolutional networks on a folder of pictures, and use them.",
+        no_args_is_help=True,
+        add_completion=False,
+        pretty_exceptions_enable=False,
+        rich_markup_mode=None,  # Rich would double the time that --help takes
+        context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
+    )
+    app.callback()(lambda: None)
+    for name in COMMANDS:
+        app.command(name)(getattr(import_module(f"convolva.cli.{name}"), name))
+    return app
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    """Exit with 0 on success, 2 for a mistake in the call or the input, and 1 for anything else."""
+    try:
+        application()(arguments, prog_name="convolva")
+    except (InputError, OSError) as error:
+        print(f"error: {error}", file=sys.stderr)
+        sys.exit(2 if isinstance(error, InputError) else 1)

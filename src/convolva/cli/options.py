@@ -1,0 +1,17 @@
+"""Arguments that several commands share."""
+
+from pathlib import Path
+from typing import Annotated, Literal
+
+import typer
+
+Data = Annotated[Path, typer.Argument(metavar="DATA", help="A folder of pictures, or a label file.")]
+ModelName = Annotated[
+    str, typer.Argument(metavar="MODEL", help="A folder that `train` wrote, or a pretrained name such as resnet18.")
+]
+Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+Precision = Annotated[Literal["fast", "float32"], typer.Option(help="`fast` multiplies in 16 bits.")]
+Device = Annotated[
+    str,
+    typer.Option(metavar="D", help="auto, cpu (Convolva's kernels), torch-cpu (PyTorch's), cuda, cuda:N or mps."),
+]

@@ -1,0 +1,34 @@
+"""Notes and progress bars. They go to standard error, which leaves standard output to results."""
+
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+_CONTROLS = {code: f"\\x{code:02x}" for code in (*range(32), *range(127, 160)) if code != ord("\n")}
+
+
+def printable(text: str) -> str:
+    """File and class names come from anywhere: show their control characters, so that a terminal obeys none."""
+    return text.translate(_CONTROLS).encode(errors="backslashreplace").decode()
+
+
+def note(text: str) -> None:
+    print(printable(text), file=sys.stderr, flush=True)
+
+
+@contextmanager
+def progress(description: str, total: int, *, show: bool = True) -> Iterator[Callable[[int], None]]:
+    """A bar that vanishes when the work is done, where someone is watching.
+
+    with progress("Reading", len(files)) as advance:
+        advance(1)
+    """
+    if not show or not (sys.stderr.isatty() or "ipykernel" in sys.modules):
+        yield lambda _: None
+        return
+    from rich.console import Console
+    from rich.progress import Progress
+
+    with Progress(console=Console(stderr=True), transient=True, refresh_per_second=4, redirect_stdout=False) as bars:
+        bar = bars.add_task(description, total=total)
+        yield lambda amount: bars.advance(bar, amount)
