@@ -1,0 +1,172 @@
+"""The one image reader, for training, prediction and serving alike."""
+
+from __future__ import annotations
+
+import io
+import os
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from PIL import ExifTags, Image, UnidentifiedImageError
+
+from convolva.data.pixels import Levels, from_array, to_viewable
+from convolva.errors import InputError
+
+ImageSource = str | os.PathLike[str] | bytes | Image.Image | np.ndarray
+
+MAX_PIXELS = 178_956_970  # Pillow's own limit
+# Pillow warns from half of its limit, which phone cameras have passed.
+warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
+
+# Not everything that Pillow knows: for EPS it would hand the file to Ghostscript.
+_FORMATS = ("JPEG", "PNG", "BMP", "GIF", "PPM", "WEBP", "TIFF", "AVIF", "JPEG2000")
+_HEIC_BRANDS = (b"heic", b"heix", b"hevc", b"heim", b"heis", b"mif1", b"msf1")
+_UPRIGHT = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
+
+
+class UnreadableImage(InputError):
+    """A picture that cannot be read. `reason` is the message without the file's name."""
+
+    def __init__(self, name: str, reason: str) -> None:
+        super().__init__(name, reason)
+        self.reason = reason
+
+    def __str__(self) -> str:
+        return ": ".join(self.args)
+
+
+@dataclass(frozen=True, slots=True)
+class Header:
+    """A picture's upright size, and the EXIF orientation (1 to 8) in which it is stored."""
+
+    width: int
+    height: int
+    orientation: int = 1
+
+    @property
+    def sideways(self) -> bool:
+        return self.orientation >= 5
+
+
+def read_image(source: ImageSource) -> np.ndarray:
+    """Read a file, its bytes, a Pillow image or an array as upright RGB uint8, height x width x 3.
+
+    >>> convolva.read_image("photo.jpg").shape
+    (480, 640, 3)
+    """
+    with opened(source) as image:
+        header = header_of(image)
+        return np.array(turn_upright(to_viewable(image), header).convert("RGB"))
+
+
+def read_header(source: ImageSource) -> Header:
+    """The size of a picture, without decoding it."""
+    with opened(source) as image:
+        return header_of(image)
+
+
+def read_resized(
+    image: Image.Image, header: Header, width: int, height: int, levels: Levels | None = None
+) -> Image.Image:
+    """Decode an opened picture upright at the given size, in mode L or RGB."""
+    size = (height, width) if header.sideways else (width, height)
+    # JPEG decodes at 1/2, 1/4 or 1/8 for less. Stopping at twice the size keeps the result that of a full decode.
+    # A caller's own Pillow image is never drafted: that would shrink it in place.
+    draft = image.draft(None, (2 * size[0], 2 * size[1])) if image.info.get(_OURS) else None
+    small = to_viewable(image, levels).resize(size, Image.Resampling.BILINEAR, box=draft[1] if draft else None)
+    return turn_upright(small, header)
+
+
+_OURS = "opened by convolva"
+
+
+def header_of(image: Image.Image) -> Header:
+    # Pillow turns a TIFF upright by itself. The base class's method, unlike PNG's, decodes nothing.
+    orientation = 1 if image.format == "TIFF" else Image.Image.getexif(image).get(ExifTags.Base.Orientation)
+    if orientation not in _UPRIGHT:
+        return Header(*image.size)
+    width, height = image.size[::-1] if orientation >= 5 else image.size
+    return Header(width, height, int(orientation))
+
+
+def turn_upright(image: Image.Image, header: Header) -> Image.Image:
+    return image.transpose(_UPRIGHT[header.orientation]) if header.orientation != 1 else image
+
+
+@contextmanager
+def opened(source: ImageSource, max_pixels: int = MAX_PIXELS) -> Iterator[Image.Image]:
+    """Open a picture without decoding it. A failure, here or in the block, raises `UnreadableImage`."""
+    if not isinstance(source, str | os.PathLike | bytes | Image.Image | np.ndarray):
+        raise InputError(f"a {type(source).__name__} is not a picture: pass a path, bytes, a Pillow image or an array")
+    name = os.fspath(source) if isinstance(source, str | os.PathLike) else "the picture"
+    try:
+        with _open(source) as image:
+            if not 0 < image.width * image.height <= max_pixels:
+                raise ValueError(_wrong_size(image, max_pixels))
+            yield image
+    except MemoryError:
+        raise
+    except Exception as error:  # decoders report damage as anything from SyntaxError to struct.error
+        raise UnreadableImage(name, _explain(error)) from error
+
+
+@contextmanager
+def _open(source: ImageSource) -> Iterator[Image.Image]:
+    if isinstance(source, Image.Image):
+        yield source
+    elif isinstance(source, np.ndarray):
+        yield from_array(source)
+    else:
+        with io.BytesIO(source) if isinstance(source, bytes) else Path(source).open("rb") as file:
+            start = file.read(12)
+            if not start:
+                raise ValueError("the file is empty")
+            try:
+                image = Image.open(file, formats=_FORMATS)
+            except UnidentifiedImageError:
+                if start[4:8] != b"ftyp" or start[8:] not in _HEIC_BRANDS:
+                    raise
+                _register_heic()
+                image = Image.open(file, formats=["HEIF"])
+            image.info[_OURS] = True
+            yield image
+
+
+def _register_heic() -> None:
+    try:
+        from pillow_heif import register_heif_opener
+    except ImportError:
+        raise ValueError("HEIC pictures need an extra: pip install 'convolva[heic]'") from None
+    register_heif_opener()
+
+
+def _wrong_size(image: Image.Image, max_pixels: int) -> str:
+    if not image.width * image.height:
+        return "the picture has no pixels"
+    return f"{image.width} x {image.height} pixels is over the limit of {max_pixels / 1e6:.0f} megapixels; shrink it"
+
+
+def _explain(error: Exception) -> str:
+    if isinstance(error, Image.DecompressionBombError):
+        return f"the picture is over the limit of {MAX_PIXELS / 1e6:.0f} megapixels; shrink it"
+    if isinstance(error, UnidentifiedImageError):
+        return "not a JPEG, PNG, WebP, BMP, GIF, TIFF, AVIF or HEIC picture, or its start is damaged"
+    if isinstance(error, FileNotFoundError):
+        return "there is no such file"
+    if isinstance(error, OSError) and error.strerror:
+        return error.strerror.lower()
+    if "truncated" in str(error).lower():
+        return "the file ends in the middle of the picture"
+    return str(error) if isinstance(error, ValueError) else f"the file is damaged ({error})"

@@ -1,0 +1,123 @@
+"""The one resize, shared by training and prediction. It stretches or pads, and never crops."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass
+from typing import Any, Literal
+
+import numpy as np
+from numpy.typing import ArrayLike
+from PIL import Image
+
+from convolva.data.images import MAX_PIXELS, ImageSource, header_of, opened, read_resized
+from convolva.data.pixels import Levels
+
+PADDING = 114  # the grey around a letterboxed picture
+
+
+@dataclass(frozen=True, slots=True)
+class Placement:
+    """Where a picture lies in the network's input.
+
+    Coordinates are continuous: the top-left pixel covers 0 to 1, so its centre is (0.5, 0.5).
+    """
+
+    width: int  # of the upright original
+    height: int
+    left: int  # of the rectangle that it fills in the input
+    top: int
+    inner_width: int
+    inner_height: int
+
+    def to_network(self, coordinates: ArrayLike) -> np.ndarray:
+        """Map points or boxes (x, y pairs along the last axis) from the original to the input."""
+        pairs = _pairs(coordinates) * self._scale + (self.left, self.top)
+        return pairs.reshape(np.shape(coordinates))
+
+    def to_original(self, coordinates: ArrayLike) -> np.ndarray:
+        """Map points or boxes from the input back to the original, and clip them to it."""
+        pairs = (_pairs(coordinates) - (self.left, self.top)) / self._scale
+        return pairs.clip(0, (self.width, self.height)).reshape(np.shape(coordinates))
+
+    @property
+    def _scale(self) -> tuple[float, float]:
+        return self.inner_width / self.width, self.inner_height / self.height
+
+
+@dataclass(frozen=True, slots=True)
+class Resize:
+    """How any picture becomes a network's input.
+
+    >>> pixels, placement = Resize(224, 224, "letterbox").load("photo.jpg")
+    """
+
+    height: int
+    width: int
+    fit: Literal["stretch", "letterbox"] = "stretch"
+    channels: int = 3  # or 1
+    levels: Levels | None = None  # for 16-bit and float pictures; without it, each is mapped by its own values
+
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        return self.height, self.width, self.channels
+
+    def load(self, source: ImageSource, max_pixels: int = MAX_PIXELS) -> tuple[np.ndarray, Placement]:
+        """Decode a picture to uint8 of this shape. Raises `UnreadableImage`; releases the GIL for most of the work."""
+        picture, placement = self.shrink(source, max_pixels)
+        return self.pad(picture, placement), placement
+
+    def shrink(self, source: ImageSource, max_pixels: int = MAX_PIXELS) -> tuple[Image.Image, Placement]:
+        """The first half of `load`: the picture at its size in the input, in its own colours."""
+        with opened(source, max_pixels) as image:
+            header = header_of(image)
+            placement = self.place(header.width, header.height)
+            return read_resized(image, header, placement.inner_width, placement.inner_height, self.levels), placement
+
+    def pad(self, picture: Image.Image, placement: Placement) -> np.ndarray:
+        """The second half of `load`."""
+        mode = "L" if self.channels == 1 else "RGB"
+        inner = np.asarray(picture if picture.mode == mode else picture.convert(mode))
+        pixels = np.full(self.shape, PADDING, np.uint8)
+        rows = slice(placement.top, placement.top + placement.inner_height)
+        pixels[rows, placement.left : placement.left + placement.inner_width] = np.atleast_3d(inner)
+        return pixels
+
+    def place(self, width: int, height: int) -> Placement:
+        """Where an upright picture of this size will lie."""
+        if self.fit == "stretch":
+            return Placement(width, height, 0, 0, self.width, self.height)
+        scale = min(self.width / width, self.height / height)
+        inner_width, inner_height = (max(1, int(side * scale + 0.5)) for side in (width, height))
+        left, top = (self.width - inner_width) // 2, (self.height - inner_height) // 2
+        return Placement(width, height, left, top, inner_width, inner_height)
+
+    def to_json(self) -> dict[str, Any]:
+        return asdict(self)
+
+    @classmethod
+    def from_json(cls, fields: Mapping[str, Any]) -> Resize:
+        levels = fields["levels"] and tuple(fields["levels"])
+        return cls(fields["height"], fields["width"], fields["fit"], fields["channels"], levels)
+
+    def describe(self) -> dict[str, Any]:
+        """`to_json`, with steps from which someone without Convolva can reproduce `load`."""
+        steps = ["Turn the picture upright by its EXIF orientation, and lay anything transparent on white."]
+        if self.levels:
+            steps.append(f"Map 16-bit or float values from {self.levels[0]:g}..{self.levels[1]:g} to 0..255.")
+        method = "with Pillow's Image.resize and BILINEAR, which antialiases"
+        if self.fit == "stretch":
+            steps.append(f"Resize its 8-bit pixels to width {self.width} and height {self.height} {method}.")
+        else:
+            steps += [
+                f"With s = min({self.width} / width, {self.height} / height), resize its 8-bit pixels to "
+                f"w = int(width * s + 0.5) and h = int(height * s + 0.5) {method}.",
+                f"Paste it at (({self.width} - w) // 2, ({self.height} - h) // 2) on a canvas of width {self.width} "
+                f"and height {self.height}, filled with {PADDING}.",
+            ]
+        steps.append(f"Convert it to Pillow's mode {'L' if self.channels == 1 else 'RGB'}.")
+        return {**self.to_json(), "interpolation": "bilinear", "antialias": True, "padding": PADDING, "steps": steps}
+
+
+def _pairs(coordinates: ArrayLike) -> np.ndarray:
+    return np.asarray(coordinates, np.float64).reshape(-1, 2)
