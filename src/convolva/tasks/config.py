@@ -1,0 +1,55 @@
+"""What a model is, apart from its weights: the content of `config.json`."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+import numpy as np
+
+from convolva.data.resize import Resize
+
+
+@dataclass(frozen=True)
+class Config:
+    task: str
+    network: str  # a built-in name, `timm:NAME` or a line of layers
+    names: tuple[str, ...]  # classes, or points
+    resize: Resize
+    mean: tuple[float, ...]  # the network takes `(pixel / 255 - mean) / std`, per channel
+    std: tuple[float, ...]
+    threshold: float = 0.5  # the lowest score that is reported as a label or an object
+    settings: Mapping[str, Any] = field(default_factory=dict)  # the task's own, in JSON's types
+    pretrained: Mapping[str, str] | None = None  # the `source` and `licence` of the weights that training began with
+
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        """The network's input, channels first."""
+        return self.resize.channels, self.resize.height, self.resize.width
+
+    @property
+    def scale(self) -> np.ndarray:
+        """`pixel * scale + shift` is the normalisation in one step."""
+        return (1 / (255 * np.array(self.std))).astype(np.float32)
+
+    @property
+    def shift(self) -> np.ndarray:
+        return (-np.array(self.mean) / self.std).astype(np.float32)
+
+    def to_json(self) -> dict[str, Any]:
+        return asdict(self) | {"resize": self.resize.to_json()}
+
+    @classmethod
+    def from_json(cls, fields: Mapping[str, Any]) -> Config:
+        return cls(
+            task=fields["task"],
+            network=fields["network"],
+            names=tuple(fields["names"]),
+            resize=Resize.from_json(fields["resize"]),
+            mean=tuple(fields["mean"]),
+            std=tuple(fields["std"]),
+            threshold=float(fields["threshold"]),
+            settings=dict(fields["settings"]),
+            pretrained=fields["pretrained"],
+        )

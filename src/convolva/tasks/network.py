@@ -1,0 +1,35 @@
+"""A backbone's stages with a task's head on them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+from torch import Tensor, nn
+
+Maps = Tensor | tuple[Tensor, ...]
+
+
+class Head(nn.Module):
+    """`forward` takes the outputs of the stages in `taps`, one argument each, and returns raw maps."""
+
+    taps: tuple[int, ...]
+
+
+class TaskNetwork(nn.Module):
+    """From normalised pictures, channels first, to the raw maps that the task's decoder reads."""
+
+    def __init__(self, stages: Iterable[nn.Module], head: Head, first: int = 0) -> None:
+        super().__init__()
+        self.stages = nn.Sequential(*list(stages)[: max(head.taps) + 1 - first])
+        self.head = head
+        self.first = first
+
+    def forward(self, x: Tensor) -> Maps:
+        maps = {self.first - 1: x}
+        for index, stage in enumerate(self.stages, self.first):
+            x = maps[index] = stage(x)
+        return self.head(*(maps[index] for index in self.head.taps))
+
+    def after(self, stages: int) -> TaskNetwork:
+        """The rest of this network, with the same weights, which takes the output of its first `stages`."""
+        return TaskNetwork(self.stages[stages:], self.head, stages)

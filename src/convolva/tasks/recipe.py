@@ -1,0 +1,50 @@
+"""How a model is trained. A task proposes a recipe from the data, and the user's options overrule it."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal
+
+from convolva.data.augment import Augmentation
+
+Transfer = Literal["head", "partial", "full", "none"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Recipe:
+    model: str
+    size: tuple[int, int]  # height, width
+    fit: Literal["stretch", "letterbox"]
+    transfer: Transfer
+    frozen: int = 0  # how many of the backbone's first stages `partial` leaves as they are
+    epochs: int
+    batch: int
+    loss: str
+    optimizer: Literal["adamw", "sgd"] = "adamw"
+    lr: float = 1e-3
+    backbone_lr: float = 1.0  # the backbone's learning rate, as a multiple of `lr`
+    weight_decay: float = 0.01  # never of biases and norms
+    warmup: float = 0.1  # the share of the steps over which the learning rate rises
+    schedule: Literal["cosine", "linear", "constant"] = "cosine"
+    clip: float | None = None  # the longest gradient
+    average: float = 0.0  # keep a moving average of the weights that spans about this share of the steps
+    dropout: float = 0.0
+    label_smoothing: float = 0.0
+    balance: bool = False  # weight the classes by their rarity
+    augmentation: Augmentation = field(default_factory=Augmentation)
+    views: int | None = None  # reuse this many variants of each picture, so that the frozen stages' output is cached
+    validation: float = 0.2  # the share that is drawn where the data has no validation split
+    validate_every: int = 1  # epochs
+    settings: Mapping[str, Any] = field(default_factory=dict)  # becomes `Config.settings`
+    reasons: Mapping[str, str] = field(default_factory=dict)  # by field: {"size": "the smallest objects are 20 pixels"}
+
+
+@dataclass(frozen=True)
+class Demo:
+    """What a task wrote for `convolva demo`."""
+
+    data: Path
+    pictures: tuple[Path, ...]  # a few that training never sees, to predict
+    options: Mapping[str, Any]  # keywords of `train`
