@@ -1,0 +1,67 @@
+"""Networks by name, by a line of layers, or from blocks.
+
+    net = convolva.nets.create("resnet18", classes=10, pretrained=True)
+    net.stages, net.pool, net.classifier
+
+The catalogue imports no torch; everything that does is imported on first use.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from convolva.nets.catalogue import NAMES, Description, Weights, describe
+from convolva.nets.imagenet import imagenet_classes
+
+if TYPE_CHECKING:
+    from convolva.nets.blocks import (
+        BasicBlock,
+        Bottleneck,
+        ConvBlock,
+        GlobalAveragePool,
+        Inception,
+        InvertedResidual,
+        Residual,
+        Separable,
+        SqueezeExcite,
+        VGGBlock,
+    )
+    from convolva.nets.factory import create, outline
+    from convolva.nets.initialisation import initialise
+    from convolva.nets.network import FeatureMap, Network
+
+__all__ = [
+    "NAMES",
+    "BasicBlock",
+    "Bottleneck",
+    "ConvBlock",
+    "Description",
+    "FeatureMap",
+    "GlobalAveragePool",
+    "Inception",
+    "InvertedResidual",
+    "Network",
+    "Residual",
+    "Separable",
+    "SqueezeExcite",
+    "VGGBlock",
+    "Weights",
+    "create",
+    "describe",
+    "imagenet_classes",
+    "initialise",
+    "outline",
+]
+
+_MODULES = {
+    "create": "factory",
+    "outline": "factory",
+    "initialise": "initialisation",
+    "FeatureMap": "network",
+    "Network": "network",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_MODULES.get(name, 'blocks')}"), name)

@@ -1,0 +1,99 @@
+"""From a name or a line of layers to a network."""
+
+from __future__ import annotations
+
+from importlib import import_module
+from os import PathLike
+from pathlib import Path
+
+import torch
+from torch import nn
+
+from convolva.errors import InputError
+from convolva.nets.catalogue import Description, describe
+from convolva.nets.files import fetch, read_tensors
+from convolva.nets.initialisation import initialise
+from convolva.nets.loading import MismatchError, load
+from convolva.nets.network import Network, Shape
+
+
+def create(
+    network: str,
+    classes: int | None = None,
+    channels: int | None = None,
+    size: int | tuple[int, int] | None = None,
+    pretrained: bool = False,
+    *,
+    weights: str | PathLike[str] | None = None,
+) -> Network:
+    """Build a built-in network, `timm:NAME` or a line of layers. Settings left out are the network's usual ones.
+
+        net = create("resnet18", classes=10, pretrained=True)
+        net = create("vgg16", weights="vgg16.pth")
+        net = create("conv 64 5x5 pad=2, relu, maxpool 2, gap, dense 10")
+
+    `weights` names a safetensors file or a state dict, and implies `pretrained`. The saved classifier is kept
+    if it has the right number of classes; otherwise the classifier alone is new.
+    """
+    description = describe(network)
+    shape = _shape(description, classes, channels, size)
+    file = None if weights is None else Path(weights).expanduser()
+    if pretrained and file is None:
+        if description.weights is None:
+            raise InputError(
+                f"{network} has no pretrained weights. Train it from scratch (--transfer none), or pass weights of "
+                "your own with --weights FILE (weights=FILE in Python)."
+            )
+        file = fetch(description.weights)
+    try:
+        if description.kind == "timm":
+            from convolva.nets.borrowed import from_timm
+
+            return from_timm(description.definition, shape, classes, file)
+        net = _empty(description, shape, classes)
+        if file:
+            load(net, read_tensors(file), classes)
+            return net
+    except MismatchError as error:
+        raise InputError(f"{file} does not fit {network}: {error}. Name the network that it was saved from.") from error
+    net.load_state_dict({k: torch.empty(v.shape, dtype=v.dtype) for k, v in net.state_dict().items()}, assign=True)
+    initialise(net)
+    return net
+
+
+def outline(
+    network: str, classes: int | None = None, channels: int | None = None, size: int | tuple[int, int] | None = None
+) -> nn.Module:
+    """The network on PyTorch's meta device: every shape, and no memory for weights."""
+    description = describe(network)
+    shape = _shape(description, classes, channels, size)
+    if description.kind != "timm":
+        return _empty(description, shape, classes)
+    from convolva.nets.borrowed import timm_model
+
+    with torch.device("meta"):
+        return timm_model(description.definition, shape, classes)
+
+
+def _shape(
+    description: Description, classes: int | None, channels: int | None, size: int | tuple[int, int] | None
+) -> Shape:
+    size = description.size if size is None else size
+    height, width = size if isinstance(size, tuple | list) else (size, size)
+    for name, value in {"classes": classes, "channels": channels, "size": min(height, width)}.items():
+        if value is not None and value < 1:
+            raise InputError(f"A network's {name} must be at least 1, not {value}.")
+    return channels or description.channels, height, width
+
+
+def _empty(description: Description, shape: Shape, classes: int | None) -> Network:
+    """On the meta device, so that no time goes into drawing weights that are about to be replaced."""
+    if description.kind == "line":
+        from convolva.nets.line import from_line
+
+        with torch.device("meta"):
+            return from_line(description.definition, shape, classes)
+    family, function = description.definition.split(".")
+    build = getattr(import_module(f"convolva.nets.{family}"), function)
+    with torch.device("meta"):
+        return build(shape, classes or description.classes, **description.options)

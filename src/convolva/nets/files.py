@@ -1,0 +1,62 @@
+"""Where weights come from: the Hugging Face hub, or a file of the user's."""
+
+from __future__ import annotations
+
+import pickle
+from collections.abc import Mapping
+from pathlib import Path
+
+import safetensors.torch
+import torch
+from torch import Tensor
+
+from convolva.errors import InputError
+from convolva.nets.catalogue import Weights
+
+_FILE = "model.safetensors"
+
+
+def fetch(weights: Weights) -> Path:
+    """The weights' file in the hub's cache. The network is touched only if it is not there yet."""
+    from huggingface_hub import try_to_load_from_cache
+
+    cached = try_to_load_from_cache(weights.source, _FILE)
+    if isinstance(cached, str):
+        return Path(cached)
+
+    from huggingface_hub import hf_hub_download
+
+    try:
+        return Path(hf_hub_download(weights.source, _FILE))
+    except Exception as error:  # the hub lets its HTTP client's errors through, and they share no other base
+        raise InputError(
+            f"Could not download the pretrained weights {weights.source} ({type(error).__name__}). On a computer "
+            f"with network access, save https://huggingface.co/{weights.source}/resolve/main/{_FILE}, then pass that "
+            "file with --weights FILE (weights=FILE in Python)."
+        ) from error
+
+
+def read_tensors(path: Path) -> dict[str, Tensor]:
+    """The tensors of a safetensors file or a PyTorch state dict. No code in the file is run."""
+    try:
+        with path.open("rb") as file:
+            is_safetensors = file.read(9)[8:] == b"{"  # a length, then a JSON header
+        content = (
+            safetensors.torch.load_file(path)
+            if is_safetensors
+            else torch.load(path, map_location="cpu", weights_only=True)
+        )
+    except OSError as error:
+        raise InputError(f"{path}: {error.strerror or error}. Give the path of a weights file.") from error
+    except (safetensors.SafetensorError, pickle.UnpicklingError, RuntimeError, EOFError, LookupError) as error:
+        raise InputError(
+            f"{path} is damaged, or holds more than weights. Give a safetensors file, or a file "
+            "written by torch.save(model.state_dict(), FILE)."
+        ) from error
+    # A training checkpoint keeps the weights under a key, and DataParallel puts `module.` before each name.
+    for key in ("state_dict", "model_state_dict", "model"):
+        if isinstance(content, Mapping) and isinstance(content.get(key), Mapping):
+            content = content[key]
+    if not isinstance(content, Mapping) or not content or not all(isinstance(v, Tensor) for v in content.values()):
+        raise InputError(f"{path} is not a state dict. Save one with torch.save(model.state_dict(), FILE).")
+    return {str(name).removeprefix("module."): tensor for name, tensor in content.items()}

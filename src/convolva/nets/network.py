@@ -1,0 +1,68 @@
+"""The one form that every network takes, so that any of them can serve as a backbone."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+Shape = tuple[int, int, int]  # channels, height, width
+
+
+@dataclass(frozen=True, slots=True)
+class FeatureMap:
+    """What a stage puts out."""
+
+    stage: int
+    channels: int
+    height: int
+    width: int
+    stride: int  # input pixels per cell, to the nearest power of two
+
+
+class Network(nn.Module):
+    """`classifier(pool(stages(images)))`.
+
+    `stages` is an `nn.Sequential` with one entry for each resolution, so `net.stages[:3]` is a network too.
+    `pool` turns the last map into a vector of `classifier.in_features` numbers. `classifier` is an `nn.Linear`
+    that can be replaced.
+    """
+
+    def __init__(self, stages: Iterable[nn.Module], pool: nn.Module, classifier: nn.Linear) -> None:
+        super().__init__()
+        self.stages = nn.Sequential(*stages)
+        self.pool = pool
+        self.classifier = classifier
+
+    def forward(self, images: Tensor) -> Tensor:
+        return self.classifier(self.features(images))
+
+    def features(self, images: Tensor) -> Tensor:
+        """The vectors that the classifier sees, one for each image."""
+        return self.pool(self.stages(images))
+
+    def feature_maps(self, shape: Shape) -> tuple[FeatureMap, ...]:
+        """The output of each stage for one input of `shape`. Empty for a network that has no maps to offer."""
+        modes = [(module, module.training) for module in self.modules()]
+        x = torch.zeros(1, *shape, device=self.classifier.weight.device)
+        maps = []
+        try:
+            self.eval()
+            with torch.no_grad():
+                for index, stage in enumerate(self.stages):
+                    x = stage(x)
+                    if x.ndim == 4:
+                        _, channels, height, width = x.shape
+                        maps.append(FeatureMap(index, channels, height, width, stride_between(shape[1], height)))
+        finally:
+            for module, training in modes:
+                module.training = training
+        return tuple(maps)
+
+
+def stride_between(input_length: int, map_length: int) -> int:
+    """The nearest power of two, because unpadded layers trim a map without changing its scale."""
+    return 2 ** max(0, round(math.log2(input_length / map_length)))

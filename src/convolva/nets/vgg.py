@@ -1,0 +1,24 @@
+"""VGG (Simonyan and Zisserman, 2015): 3x3 convolutions throughout."""
+
+from torch import nn
+
+from convolva.nets.blocks import VGGBlock, dense_layers, named
+from convolva.nets.network import Network, Shape
+from convolva.nets.sizes import size_after
+
+_WIDTHS = (64, 128, 256, 512, 512)
+_CONVOLUTIONS = {11: (1, 1, 2, 2, 2), 13: (2, 2, 2, 2, 2), 16: (2, 2, 3, 3, 3), 19: (2, 2, 4, 4, 4)}
+_GRID = 7  # the last map at 224 pixels
+
+
+def vgg(shape: Shape, classes: int, depth: int, norm: bool) -> Network:
+    """The dense layers see the last map averaged down to at most 7x7, so a small input makes a small network."""
+    plan = zip((shape[0], *_WIDTHS[:-1]), _WIDTHS, _CONVOLUTIONS[depth], strict=True)
+    stages = [VGGBlock(inputs, outputs, convolutions, norm=norm) for inputs, outputs, convolutions in plan]
+    size = size_after(stages, shape[1:])
+    height, width = min(size[0], _GRID), min(size[1], _GRID)
+    pool = named(
+        grid=nn.AdaptiveAvgPool2d((height, width)),
+        dense=nn.Sequential(*dense_layers(512 * height * width, 4096, 4096, dropout=0.5)),
+    )
+    return Network(stages, nn.Sequential(pool), nn.Linear(4096, classes))
