@@ -17,15 +17,14 @@ from convolva.nets.loading import MismatchError
 from convolva.nets.network import Network, Shape, stride_between
 
 
-def timm_model(name: str, shape: Shape, classes: int | None, file: Path | None = None) -> Any:
+def timm_model(name: str, shape: Shape, classes: int | None, tensors: dict[str, Tensor] | None = None) -> Any:
     """timm's own module."""
     options: dict[str, Any] = {"in_chans": shape[0], "num_classes": classes}
     config = timm.get_pretrained_cfg(name)
     if config and config.fixed_input_size and shape[1:] != config.input_size[1:]:
         options["img_size"] = shape[1:]
-    if file is None:
+    if tensors is None:
         return timm.create_model(name, **options)
-    tensors = read_tensors(file)
     source: dict[str, Any] = {"state_dict": tensors, "custom_load": False}
     if config and (saved := tensors.get(f"{config.classifier}.weight")) is not None:
         source["num_classes"] = len(saved)
@@ -37,7 +36,10 @@ def timm_model(name: str, shape: Shape, classes: int | None, file: Path | None =
 
 def from_timm(name: str, shape: Shape, classes: int | None, file: Path | None) -> Network:
     """A network whose body is a plain chain is cut into stages. Any other is one stage that ends in a vector."""
-    model = timm_model(name, shape, classes, file).eval()
+    tensors = read_tensors(file) if file else None
+    if tensors and "classifier.weight" in tensors and any(key.startswith("stages.") for key in tensors):
+        return _from_our_file(name, shape, classes, tensors)
+    model = timm_model(name, shape, classes, tensors).eval()
     image = torch.linspace(-1, 1, shape[0] * shape[1] * shape[2]).view(1, *shape)
     with torch.no_grad():
         try:
@@ -53,6 +55,18 @@ def from_timm(name: str, shape: Shape, classes: int | None, file: Path | None) -
     for child in called:
         setattr(model, child, nn.Identity())
     return Network(stages, _Head(model), classifier).train()
+
+
+def _from_our_file(name: str, shape: Shape, classes: int | None, tensors: dict[str, Tensor]) -> Network:
+    """Weights that were saved after the rearrangement."""
+    network = from_timm(name, shape, len(tensors["classifier.weight"]), None)
+    try:
+        network.load_state_dict(tensors)
+    except RuntimeError as error:
+        raise MismatchError("its layers have other names or shapes") from error
+    if classes not in (None, network.classifier.out_features):
+        network.classifier = nn.Linear(network.classifier.in_features, classes)
+    return network
 
 
 class _Head(nn.Module):

@@ -89,11 +89,11 @@ def describe(network: str) -> Description:
     text = network.strip()
     if text.lower().startswith("timm:"):
         return _describe_timm(text[len("timm:") :].strip())
-    if "," in text or len(text.split()) > 1:
-        return Description("line", text, size=32, classes=None)
     for name, description in _NETWORKS.items():
         if _letters(name) == _letters(text):
             return description
+    if "," in text or len(text.split()) > 1:
+        return Description("line", text, classes=None)
     close = get_close_matches(text.lower(), NAMES, n=1)
     raise InputError(
         f"There is no network called {network!r}.{f' Did you mean {close[0]}?' if close else ''} "

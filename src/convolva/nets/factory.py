@@ -13,8 +13,11 @@ from convolva.errors import InputError
 from convolva.nets.catalogue import Description, describe
 from convolva.nets.files import fetch, read_tensors
 from convolva.nets.initialisation import initialise
+from convolva.nets.line import as_written, from_line
 from convolva.nets.loading import MismatchError, load
 from convolva.nets.network import Network, Shape
+
+MAX_PARAMETERS = 1_000_000_000
 
 
 def create(
@@ -56,6 +59,12 @@ def create(
             return net
     except MismatchError as error:
         raise InputError(f"{file} does not fit {network}: {error}. Name the network that it was saved from.") from error
+    if (count := sum(parameter.numel() for parameter in net.parameters())) > MAX_PARAMETERS:
+        raise InputError(
+            f"At {shape[1]}x{shape[2]} pixels this network has {count:,} parameters, over the limit of "
+            f"{MAX_PARAMETERS:,}. Use a smaller size, or pool before the dense layers."
+        )
+    # Not `to_empty`, which spends a second importing PyTorch's compiler.
     net.load_state_dict({k: torch.empty(v.shape, dtype=v.dtype) for k, v in net.state_dict().items()}, assign=True)
     initialise(net)
     return net
@@ -63,16 +72,26 @@ def create(
 
 def outline(
     network: str, classes: int | None = None, channels: int | None = None, size: int | tuple[int, int] | None = None
-) -> nn.Module:
-    """The network on PyTorch's meta device: every shape, and no memory for weights."""
+) -> Network:
+    """The network on PyTorch's meta device, to be filled by `load_state_dict(state, assign=True)`."""
     description = describe(network)
-    shape = _shape(description, classes, channels, size)
-    if description.kind != "timm":
-        return _empty(description, shape, classes)
+    if description.kind == "timm":  # finding its stages takes real weights, and some of its buffers are never saved
+        return create(network, classes, channels, size)
+    return _empty(description, _shape(description, classes, channels, size), classes)
+
+
+def as_defined(network: str, shape: Shape) -> nn.Module:
+    """What a summary describes: timm's own module, a line with nothing added, or a built-in. It holds no weights."""
+    description = describe(network)
+    if description.kind == "built-in":
+        return _empty(description, shape, None)
+    if description.kind == "line":
+        with torch.device("meta"):
+            return as_written(description.definition, shape)
     from convolva.nets.borrowed import timm_model
 
     with torch.device("meta"):
-        return timm_model(description.definition, shape, classes)
+        return timm_model(description.definition, shape, None)
 
 
 def _shape(
@@ -89,8 +108,6 @@ def _shape(
 def _empty(description: Description, shape: Shape, classes: int | None) -> Network:
     """On the meta device, so that no time goes into drawing weights that are about to be replaced."""
     if description.kind == "line":
-        from convolva.nets.line import from_line
-
         with torch.device("meta"):
             return from_line(description.definition, shape, classes)
     family, function = description.definition.split(".")
