@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import io
 import os
+import struct
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -25,6 +26,7 @@ warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
 # Not everything that Pillow knows: for EPS it would hand the file to Ghostscript.
 _FORMATS = ("JPEG", "PNG", "BMP", "GIF", "PPM", "WEBP", "TIFF", "AVIF", "JPEG2000")
 _HEIC_BRANDS = (b"heic", b"heix", b"hevc", b"heim", b"heis", b"mif1", b"msf1")
+_UNKNOWN_COARSENESS = 30.0  # for lossy formats that do not say: that of JPEG at quality 30
 _UPRIGHT = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
@@ -60,49 +62,72 @@ class Header:
         return self.orientation >= 5
 
 
+@dataclass(frozen=True, slots=True)
+class Decoded:
+    """A picture in mode L or RGB, as it is stored: perhaps on its side, perhaps at reduced size."""
+
+    image: Image.Image
+    header: Header
+    box: tuple[float, float, float, float] | None  # the picture's part of `image`, whose size JPEG rounds up
+    coarseness: float  # the step to which compression rounded it; 0 if it is lossless
+
+    def resized(self, width: int, height: int) -> Image.Image:
+        """The upright picture at this size."""
+        size = (height, width) if self.header.sideways else (width, height)
+        small = self.image.resize(size, Image.Resampling.BILINEAR, self.box)
+        return small.transpose(_UPRIGHT[self.header.orientation]) if self.header.orientation != 1 else small
+
+
 def read_image(source: ImageSource) -> np.ndarray:
     """Read a file, its bytes, a Pillow image or an array as upright RGB uint8, height x width x 3.
 
     >>> convolva.read_image("photo.jpg").shape
     (480, 640, 3)
     """
-    with opened(source) as image:
-        header = header_of(image)
-        return np.array(turn_upright(to_viewable(image), header).convert("RGB"))
+    decoded = decode_image(source)
+    return np.array(decoded.resized(decoded.header.width, decoded.header.height).convert("RGB"))
 
 
 def read_header(source: ImageSource) -> Header:
     """The size of a picture, without decoding it."""
     with opened(source) as image:
-        return header_of(image)
+        return _header(image)
 
 
-def read_resized(
-    image: Image.Image, header: Header, width: int, height: int, levels: Levels | None = None
-) -> Image.Image:
-    """Decode an opened picture upright at the given size, in mode L or RGB."""
-    size = (height, width) if header.sideways else (width, height)
-    # JPEG decodes at 1/2, 1/4 or 1/8 for less. Stopping at twice the size keeps the result that of a full decode.
-    # A caller's own Pillow image is never drafted: that would shrink it in place.
-    draft = image.draft(None, (2 * size[0], 2 * size[1])) if image.info.get(_OURS) else None
-    small = to_viewable(image, levels).resize(size, Image.Resampling.BILINEAR, box=draft[1] if draft else None)
-    return turn_upright(small, header)
+def decode_image(
+    source: ImageSource,
+    needed: Callable[[Header], tuple[int, int]] | None = None,
+    levels: Levels | None = None,
+    max_pixels: int = MAX_PIXELS,
+) -> Decoded:
+    """Decode a picture. `needed` gives the upright width and height that it is going to be shrunk to."""
+    with opened(source, max_pixels) as image:
+        header, draft = _header(image), None
+        if needed and image is not source:  # drafting would shrink the caller's own image
+            width, height = needed(header)[:: -1 if header.sideways else 1]
+            # JPEG decodes at 1/2, 1/4 or 1/8 for less. Stopping at twice the size gives nearly a full decode's result.
+            draft = image.draft(None, (2 * width, 2 * height))
+        image.load()
+        return Decoded(to_viewable(image, levels), header, draft[1] if draft else None, _coarseness(image))
 
 
-_OURS = "opened by convolva"
-
-
-def header_of(image: Image.Image) -> Header:
+def _header(image: Image.Image) -> Header:
     # Pillow turns a TIFF upright by itself. The base class's method, unlike PNG's, decodes nothing.
-    orientation = 1 if image.format == "TIFF" else Image.Image.getexif(image).get(ExifTags.Base.Orientation)
+    try:
+        orientation = 1 if image.format == "TIFF" else Image.Image.getexif(image).get(ExifTags.Base.Orientation)
+    except (SyntaxError, ValueError, struct.error):  # viewers show a picture whose EXIF block is damaged
+        orientation = 1
     if orientation not in _UPRIGHT:
         return Header(*image.size)
     width, height = image.size[::-1] if orientation >= 5 else image.size
     return Header(width, height, int(orientation))
 
 
-def turn_upright(image: Image.Image, header: Header) -> Image.Image:
-    return image.transpose(_UPRIGHT[header.orientation]) if header.orientation != 1 else image
+def _coarseness(image: Image.Image) -> float:
+    if tables := getattr(image, "quantization", None):
+        luma = tables[min(tables)]
+        return sum(sum(luma[row : row + 4]) for row in (0, 8, 16, 24)) / 16  # the low frequencies, which survive shrinking
+    return _UNKNOWN_COARSENESS if image.format in ("WEBP", "AVIF", "HEIF", "GIF", "JPEG2000") else 0.0
 
 
 @contextmanager
@@ -140,7 +165,6 @@ def _open(source: ImageSource) -> Iterator[Image.Image]:
                     raise
                 _register_heic()
                 image = Image.open(file, formats=["HEIF"])
-            image.info[_OURS] = True
             yield image
 
 

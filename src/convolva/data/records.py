@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Literal
 
@@ -46,6 +46,11 @@ class Sample:
     split: Split | None = None
     columns: Mapping[str, str] = field(default_factory=dict)  # a table's other cells, to group by
 
+    @property
+    def classes(self) -> tuple[str, ...]:
+        """Its labels, or the class of each box that counts."""
+        return self.labels or tuple(box.label for box in self.boxes if not box.ignore)
+
 
 @dataclass(frozen=True, slots=True)
 class Finding:
@@ -54,6 +59,11 @@ class Finding:
     kind: str
     message: str
     files: tuple[str, ...] = ()
+
+
+def counted(number: int, noun: str) -> str:
+    """`1 box`, `1,200 pictures`: for messages."""
+    return f"{number:,} {noun}" + ("" if number == 1 else "es" if noun.endswith(("x", "s")) else "s")
 
 
 @dataclass(frozen=True, slots=True)
@@ -67,3 +77,14 @@ class Dataset:
     samples: tuple[Sample, ...]
     mirror: tuple[int, ...] = ()  # for each landmark, the one that it becomes in a mirror
     findings: tuple[Finding, ...] = ()
+
+    @property
+    def multi_label(self) -> bool:
+        return any(len(sample.labels) > 1 for sample in self.samples)
+
+    def as_boxes(self) -> Dataset:
+        """The boxes of a data set that has landmarks too, as COCO and YOLO keypoints do."""
+        if self.kind != "points":
+            return self
+        names = tuple(sorted({box.label for sample in self.samples for box in sample.boxes}))
+        return replace(self, kind="boxes", names=names, mirror=())

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 from PIL import Image
 
-from convolva.data.images import MAX_PIXELS, ImageSource, header_of, opened, read_resized
+from convolva.data.images import MAX_PIXELS, Decoded, ImageSource, decode_image
 from convolva.data.pixels import Levels
 
 PADDING = 114  # the grey around a letterboxed picture
@@ -41,6 +41,10 @@ class Placement:
         return pairs.clip(0, (self.width, self.height)).reshape(np.shape(coordinates))
 
     @property
+    def inner_size(self) -> tuple[int, int]:
+        return self.inner_width, self.inner_height
+
+    @property
     def _scale(self) -> tuple[float, float]:
         return self.inner_width / self.width, self.inner_height / self.height
 
@@ -64,18 +68,16 @@ class Resize:
 
     def load(self, source: ImageSource, max_pixels: int = MAX_PIXELS) -> tuple[np.ndarray, Placement]:
         """Decode a picture to uint8 of this shape. Raises `UnreadableImage`; releases the GIL for most of the work."""
-        picture, placement = self.shrink(source, max_pixels)
-        return self.pad(picture, placement), placement
+        decoded = self.decode(source, max_pixels)
+        placement = self.place(decoded.header.width, decoded.header.height)
+        return self.pad(decoded.resized(*placement.inner_size), placement), placement
 
-    def shrink(self, source: ImageSource, max_pixels: int = MAX_PIXELS) -> tuple[Image.Image, Placement]:
-        """The first half of `load`: the picture at its size in the input, in its own colours."""
-        with opened(source, max_pixels) as image:
-            header = header_of(image)
-            placement = self.place(header.width, header.height)
-            return read_resized(image, header, placement.inner_width, placement.inner_height, self.levels), placement
+    def decode(self, source: ImageSource, max_pixels: int = MAX_PIXELS) -> Decoded:
+        """Decode a picture no larger than this resize needs it."""
+        return decode_image(source, lambda size: self.place(size.width, size.height).inner_size, self.levels, max_pixels)
 
     def pad(self, picture: Image.Image, placement: Placement) -> np.ndarray:
-        """The second half of `load`."""
+        """The input, from a picture that already has the placement's inner size."""
         mode = "L" if self.channels == 1 else "RGB"
         inner = np.asarray(picture if picture.mode == mode else picture.convert(mode))
         pixels = np.full(self.shape, PADDING, np.uint8)

@@ -1,0 +1,151 @@
+"""Random changes to a batch of pictures, which carry its boxes and points along."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+
+from convolva.data.resample import resample
+from convolva.data.resize import PADDING
+from convolva.errors import InputError
+
+_LUMA = np.array([0.299, 0.587, 0.114])
+_MID_GREY = 127.5
+
+
+@dataclass(frozen=True, slots=True)
+class Augmentation:
+    """How far pictures may change. The default changes nothing.
+
+    >>> warp = Augmentation(mirror=True, rotate=10).draw((seed, step), len(batch), (224, 224))
+    >>> batch, boxes = warp.images(batch), warp.boxes(boxes)
+    """
+
+    mirror: bool = False
+    flip_vertical: bool = False
+    quarter_turns: bool = False
+    rotate: float = 0.0  # degrees, either way
+    scale: tuple[float, float] = (1.0, 1.0)  # above 1 zooms in
+    stretch: float = 0.0  # 0.2 makes a picture up to 1.2 times as wide for its height, or as narrow
+    shift: float = 0.0  # a fraction of each side, beyond the slack that zooming leaves
+    brightness: float = 0.0  # these three multiply by 1 plus or minus this much
+    contrast: float = 0.0
+    saturation: float = 0.0
+    hue: float = 0.0  # a fraction of the colour wheel, either way
+    erase: float = 0.0  # the chance that a rectangle, of up to a quarter of the picture, turns grey
+    border: Literal["edge", "grey", "black"] = "edge"  # what shows where the picture has moved away
+
+    def __post_init__(self) -> None:
+        if not 0 <= self.rotate <= 360:
+            raise InputError(f"--rotate {self.rotate:g}: give degrees from 0 to 180")
+        if not 0 < self.scale[0] <= self.scale[1] < np.inf:
+            raise InputError(f"scale {self.scale}: give the least and the greatest zoom, such as (0.8, 1.2)")
+        for name in ("stretch", "shift", "brightness", "contrast", "saturation", "hue", "erase"):
+            if not 0 <= getattr(self, name) <= 1:
+                raise InputError(f"{name} {getattr(self, name):g}: give a fraction from 0 to 1")
+
+    def draw(
+        self, seed: int | Sequence[int], count: int, size: tuple[int, int], out_size: tuple[int, int] | None = None
+    ) -> Warp:
+        """The changes to `count` pictures of `size` (height, width), as a function of `seed` alone."""
+        rng = np.random.default_rng(seed)
+        out_size = out_size or size
+        linear, offset = self._geometry(rng, count, np.array(size[::-1]), np.array(out_size[::-1]))
+        matrices = np.concatenate([linear, offset[..., None]], axis=2)
+        fill = {"edge": None, "grey": PADDING, "black": 0}[self.border]
+        return Warp(matrices, self._colours(rng, count), self._holes(rng, count, out_size), out_size, fill)
+
+    def _geometry(
+        self, rng: np.random.Generator, count: int, size: np.ndarray, out_size: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray]:
+        signs = np.where((rng.random((count, 2)) < 0.5) & (self.mirror, self.flip_vertical), -1, 1)
+        zoom = np.exp(rng.uniform(*np.log(self.scale), (count, 1)))
+        zoom = zoom * (1 + self.stretch) ** (rng.uniform(-0.5, 0.5, (count, 1)) * (1, -1))
+        degrees = rng.uniform(-self.rotate, self.rotate, count) + 90 * rng.integers(4, size=count) * self.quarter_turns
+        cos, sin = np.cos(np.radians(degrees)), np.sin(np.radians(degrees))
+        turn = np.stack([cos, -sin, sin, cos], axis=1).reshape(count, 2, 2)
+        linear = (out_size / size)[:, None] * turn * (zoom * signs)[:, None, :]
+        offset = out_size / 2 - linear @ (size / 2)
+        shift = rng.uniform(-1, 1, (count, 2)) * (np.abs(zoom - 1) / 2 + self.shift) * out_size
+        return linear, offset + np.rint(shift)  # whole pixels, so that shifting alone blurs nothing
+
+    def _colours(self, rng: np.random.Generator, count: int) -> np.ndarray:
+        amounts = np.array([self.brightness, self.contrast, self.saturation])
+        brightness, contrast, saturation = (1 + rng.uniform(-1, 1, (count, 3)) * amounts).T[..., None, None]
+        angle = rng.uniform(-self.hue, self.hue, (count, 1, 1)) * 2 * np.pi
+        # Colour is what is left of a pixel without its grey; hue turns that around the grey axis.
+        grey = np.tile(_LUMA, (3, 1))
+        colour = np.eye(3) - grey
+        across = colour @ np.cross(np.eye(3), np.full(3, 3**-0.5))
+        mix = grey + saturation * (np.cos(angle) * colour + np.sin(angle) * across)
+        lift = np.broadcast_to(_MID_GREY * (1 - contrast), (count, 3, 1))
+        return brightness * np.concatenate([contrast * mix, lift], axis=2)
+
+    def _holes(self, rng: np.random.Generator, count: int, out_size: tuple[int, int]) -> np.ndarray:
+        sides = rng.uniform(0.15, 0.5, (count, 2)) * (rng.random((count, 1)) < self.erase)
+        corners = rng.random((count, 2)) * (1 - sides)
+        return np.rint(np.concatenate([corners, corners + sides], axis=1) * (out_size[::-1] * 2)).astype(np.int32)
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Warp:
+    """The changes drawn for one batch. Coordinates are continuous pixels, and NaN where there is no label."""
+
+    matrices: np.ndarray  # n x 2 x 3, from (x, y, 1) in the input to the output
+    colours: np.ndarray  # n x 3 x 4, from (r, g, b, 1)
+    holes: np.ndarray  # n x 4 boxes to erase
+    out_size: tuple[int, int]
+    fill: int | None  # None repeats the edge
+
+    @property
+    def mirrored(self) -> np.ndarray:
+        """For each picture, whether left and right have changed places. Two flips make a half turn, so they have not."""
+        return np.linalg.det(self.matrices[:, :, :2]) < 0
+
+    def images(self, pixels: np.ndarray) -> np.ndarray:
+        """Change a uint8 batch, n x height x width x 1 or 3."""
+        backward = np.linalg.inv(self.matrices[:, :, :2])
+        backward = np.concatenate([backward, -backward @ self.matrices[:, :, 2:]], axis=2)
+        colours = self.colours
+        if pixels.shape[3] == 1:
+            colours = np.stack([colours[:, :1, :3].sum(2), colours[:, :1, 3]], axis=2)
+        changed = resample(pixels, backward, colours, self.out_size, self.fill)
+        for index in np.flatnonzero(self.holes[:, 2] > self.holes[:, 0]):
+            x0, y0, x1, y1 = self.holes[index]
+            changed[index, y0:y1, x0:x1] = PADDING
+        return changed
+
+    def points(self, points: np.ndarray, mirror: Sequence[int] = ()) -> np.ndarray:
+        """Move n x k x 2 landmarks. Further columns, such as visibility, stay with their point.
+
+        In a mirrored picture, landmark i takes the place of landmark `mirror[i]`. One pushed off becomes NaN.
+        """
+        moved = np.array(points, np.float32)
+        moved[..., :2] = self._move(points[..., :2])
+        moved[((moved[..., :2] < 0) | (moved[..., :2] > self.out_size[::-1])).any(-1)] = np.nan
+        return np.where(self.mirrored[:, None, None], moved[:, list(mirror)], moved) if len(mirror) else moved
+
+    def boxes(self, boxes: np.ndarray) -> np.ndarray:
+        """Move n x m x 4 boxes and clip them. One with less than a pixel left in view becomes NaN."""
+        clipped = self._unclipped(boxes).clip(0, self.out_size[::-1] * 2)
+        clipped[~(clipped[..., 2:] - clipped[..., :2] >= 1).all(-1)] = np.nan
+        return clipped.astype(np.float32)
+
+    def in_view(self, boxes: np.ndarray) -> np.ndarray:
+        """The fraction of each box that stays in the picture."""
+        whole, seen = (np.prod(b[..., 2:] - b[..., :2], axis=-1) for b in (self._unclipped(boxes), self.boxes(boxes)))
+        return np.nan_to_num(seen / whole)
+
+    def _unclipped(self, boxes: np.ndarray) -> np.ndarray:
+        # The box around the ellipse that fills a box: objects seldom reach their corners, and the box around those
+        # would grow by up to 41% as the picture turns. Without a turn the two are the same.
+        centres = self._move((boxes[..., :2] + boxes[..., 2:]) / 2)
+        halves = (boxes[..., 2:] - boxes[..., :2]) / 2
+        reach = np.sqrt(np.square(halves) @ np.square(self.matrices[:, :, :2]).swapaxes(1, 2))
+        return np.concatenate([centres - reach, centres + reach], axis=-1)
+
+    def _move(self, points: np.ndarray) -> np.ndarray:
+        return points @ self.matrices[:, :, :2].swapaxes(1, 2) + self.matrices[:, None, :, 2]

@@ -1,0 +1,58 @@
+"""What is wrong with a data set as a whole. Readers and the store name what is wrong with single files."""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from convolva.data.records import Dataset, Finding, Sample, counted
+from convolva.data.splits import members_of
+
+IMBALANCE = 5  # the commonest class over the rarest
+
+
+def class_counts(dataset: Dataset, samples: Sequence[Sample]) -> dict[str, int]:
+    """How many pictures, boxes or labelled points each name has."""
+    if dataset.kind == "points":
+        counts = Counter(point.name for sample in samples for point in sample.points)
+    else:
+        counts = Counter(name for sample in samples for name in sample.classes)
+    return {name: counts[name] for name in dataset.names}
+
+
+def check_copies(samples: Sequence[Sample], copies: np.ndarray) -> Iterator[Finding]:
+    """Copies under different labels, and copies within one split."""
+    for members in members_of(copies, np.bincount(copies)[copies] > 1):
+        family = [samples[index] for index in members]
+        names = tuple(sample.name for sample in family)
+        labellings = {frozenset(sample.classes): sample for sample in family}
+        if len(labellings) > 1:
+            labelled = (f"{one.name} ({', '.join(sorted(labels)) or 'nothing'})" for labels, one in labellings.items())
+            yield Finding("conflict", f"one picture has different labels: {' and '.join(labelled)}", names)
+        splits = Counter(sample.split or "train" for sample in family)
+        if max(splits.values()) > 1:
+            others = names[1] if len(names) == 2 else f"{len(names) - 1:,} other files"
+            yield Finding("duplicate", f"{names[0]} and {others} are copies of one picture", names)
+
+
+def check_classes(dataset: Dataset, samples: Sequence[Sample]) -> Iterator[Finding]:
+    """Classes that are rare, that training never sees, or that are one name typed two ways."""
+    counts = class_counts(dataset, [sample for sample in samples if sample.split in (None, "train")])
+    noun = {"labels": "training picture", "boxes": "training box", "points": "training point"}[dataset.kind]
+    if unseen := [name for name, count in counts.items() if not count]:
+        yield Finding("imbalance", f"there is no {noun} of {', '.join(unseen)}, which therefore cannot be learnt")
+    seen = sorted((count, name) for name, count in counts.items() if count)
+    if seen and seen[-1][0] >= IMBALANCE * seen[0][0]:
+        (fewest, rarest), (most, commonest) = seen[0], seen[-1]
+        message = f"{commonest} has {counted(most, noun)} and {rarest} only {fewest:,}; more of the rare ones would help"
+        yield Finding("imbalance", message)
+    if dataset.kind == "labels" and len(dataset.names) == 1:
+        yield Finding("single-class", f"every picture is of {dataset.names[0]}; a classifier needs two classes or more")
+    spellings = defaultdict(list)
+    for name in dataset.names:
+        spellings["".join(name.casefold().replace("_", " ").split())].append(name)
+    for alike in spellings.values():
+        if len(alike) > 1 and len(alike[0]) > 1:  # `a` and `A` are two letters to read
+            yield Finding("similar-names", f"{' and '.join(map(repr, alike))} are separate; if they are one, rename them")

@@ -1,0 +1,99 @@
+"""From labels to checked, split and decoded pictures: one call to train, one to score and one to check."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from convolva.data.checks import check_classes, check_copies
+from convolva.data.copies import find_copies
+from convolva.data.files import split_named
+from convolva.data.records import Dataset, Finding
+from convolva.data.resize import Resize
+from convolva.data.splits import assign_splits, find_leaks
+from convolva.data.store import Advance, Store, decode
+from convolva.data.survey import survey
+from convolva.errors import InputError
+
+_CHECK_SIZE = 32  # `inspect` keeps no pictures; it needs them only large enough for their thumbnails
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Prepared:
+    """What training starts from. The splits are indices into the store."""
+
+    store: Store
+    train: np.ndarray
+    val: np.ndarray
+    test: np.ndarray
+    findings: tuple[Finding, ...]
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Scoring:
+    """The pictures to score a model on."""
+
+    store: Store
+    indices: np.ndarray
+    split: str  # train, val, test or all
+    findings: tuple[Finding, ...]
+
+
+def prepare(
+    dataset: Dataset,
+    resize: Resize,
+    val: float | None = None,
+    group: str | None = None,
+    seed: int = 0,
+    advance: Advance | None = None,
+) -> Prepared:
+    """Decode, check and split. Without a validation split, `val` of the training pictures (a fifth) become one."""
+    store = decode(dataset.samples, resize, advance)
+    copies = find_copies(store.fingerprints)
+    splits = assign_splits(store.samples, copies, val, group, seed)
+    findings = (
+        *dataset.findings,
+        *store.findings,
+        *splits.findings,
+        *check_copies(store.samples, copies),
+        *check_classes(dataset, store.samples),
+    )
+    return Prepared(store, splits.train, splits.val, splits.test, findings)
+
+
+def inspect(dataset: Dataset, group: str | None = None, advance: Advance | None = None) -> Prepared:
+    """Every check that training runs, without a network in mind."""
+    resize = Resize(_CHECK_SIZE, _CHECK_SIZE, levels=survey(dataset.samples).levels)
+    own_validation = any(sample.split == "val" for sample in dataset.samples)
+    return prepare(dataset, resize, None if own_validation else 0, group, advance=advance)
+
+
+def prepare_scoring(
+    dataset: Dataset, resize: Resize, split: str | None = None, advance: Advance | None = None
+) -> Scoring:
+    """The named split; else the test split, else the validation split, else everything.
+
+    Pictures with a copy in an earlier split are left out, as they are in training's own score.
+    """
+    present = {sample.split for sample in dataset.samples if sample.split}
+    if split is None:
+        chosen = next((name for name in ("test", "val") if name in present), "all")
+    else:
+        chosen = split_named(split) or split
+    if chosen != "all" and chosen not in present:
+        raise InputError(f"{dataset.source}: there is no split {split!r}; use {' or '.join([*sorted(present), 'all'])}")
+    scored = [sample for sample in dataset.samples if chosen in ("all", sample.split or "train")]
+    store = decode(scored, resize, advance)
+    leaked, leaks = np.zeros(len(store), bool), list[Finding]()
+    earlier = {"val": (None, "train"), "test": (None, "train", "val")}.get(chosen, ())
+    seen = [sample for sample in dataset.samples if sample.split in earlier]
+    if seen:
+        both = decode([*store.samples, *seen], Resize(_CHECK_SIZE, _CHECK_SIZE, levels=resize.levels), advance)
+        copies = find_copies(both.fingerprints)
+        # Only families with a scored picture matter here, and those have a first member that is one.
+        leaked, leaks = find_leaks(both.samples, np.where(copies < len(store), copies, np.arange(len(both))))
+    indices = np.flatnonzero(~leaked[: len(store)])
+    if not len(indices):
+        raise InputError(f"{dataset.source}: every {chosen} picture is a copy of one used in training; none can be scored")
+    return Scoring(store, indices, chosen, (*dataset.findings, *store.findings, *leaks))

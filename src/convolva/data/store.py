@@ -1,0 +1,92 @@
+"""Every picture decoded once, at the network's size."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from itertools import compress
+
+import numpy as np
+
+from convolva.data.copies import THUMBNAIL, Fingerprints, thumbnail
+from convolva.data.images import UnreadableImage
+from convolva.data.records import Finding, Sample
+from convolva.data.resize import Placement, Resize
+from convolva.data.rows import MEMORY_LIMIT, Rows
+from convolva.data.threads import in_threads
+from convolva.errors import InputError
+
+Advance = Callable[[int], object]  # told of each few pictures done, to move a progress bar
+
+_CHUNK_BYTES = 1 << 20
+_CHUNK_PICTURES = 64
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Store:
+    """The readable samples, with their pixels. Every index is a position in `samples`."""
+
+    resize: Resize
+    samples: tuple[Sample, ...]
+    placements: tuple[Placement, ...]
+    fingerprints: Fingerprints
+    findings: tuple[Finding, ...]  # one for each picture left out
+    _pixels: Rows
+    _rows: np.ndarray
+
+    def __len__(self) -> int:
+        return len(self.samples)
+
+    def take(self, indices: Sequence[int] | np.ndarray) -> np.ndarray:
+        """A new uint8 array, pictures x height x width x channels."""
+        return self._pixels.take(self._rows[np.asarray(indices, np.intp)])
+
+
+def decode(
+    samples: Sequence[Sample], resize: Resize, advance: Advance | None = None, memory_limit: int = MEMORY_LIMIT
+) -> Store:
+    """Decode the pictures on every core. Unreadable ones are named in `findings` and left out."""
+    pixels = Rows(len(samples), resize.shape, np.uint8, memory_limit)
+    thumbnails = np.zeros((len(samples), *THUMBNAIL), np.uint8)
+    coarseness = np.zeros(len(samples), np.float32)
+    unmoved = resize.place(resize.width, resize.height)
+    step = max(1, min(_CHUNK_PICTURES, _CHUNK_BYTES // (resize.height * resize.width * resize.channels)))
+
+    def decode_one(index: int, into: np.ndarray) -> Placement | Finding:
+        source = samples[index].image
+        if isinstance(source, np.ndarray) and source.dtype == np.uint8 and np.atleast_3d(source).shape == into.shape:
+            into[:] = np.atleast_3d(source)
+            return unmoved
+        try:
+            decoded = resize.decode(source)
+        except UnreadableImage as error:
+            name = samples[index].name
+            return Finding("unreadable", f"{name} is left out: {error.reason}", (name,))
+        placement = resize.place(decoded.header.width, decoded.header.height)
+        picture = decoded.resized(*placement.inner_size)
+        into[:] = resize.pad(picture, placement)
+        thumbnails[index], coarseness[index] = thumbnail(picture), decoded.coarseness
+        return placement
+
+    def decode_chunk(start: int) -> list[Placement | Finding]:
+        chunk = np.zeros((min(step, len(samples) - start), *resize.shape), np.uint8)
+        results = [decode_one(start + offset, into) for offset, into in enumerate(chunk)]
+        pixels.write(start, chunk)
+        return results
+
+    results: list[Placement | Finding] = []
+    for done in in_threads(decode_chunk, range(0, len(samples), step)):
+        results += done
+        if advance:
+            advance(len(done))
+
+    placements = tuple(result for result in results if isinstance(result, Placement))
+    findings = tuple(result for result in results if isinstance(result, Finding))
+    if not placements:
+        raise InputError(f"no picture could be read. {findings[0].message}" if findings else "there are no pictures")
+    readable = np.array([isinstance(result, Placement) for result in results])
+    kept = tuple(compress(samples, readable))
+    sizes = np.array([(placement.width, placement.height) for placement in placements])
+    sources = tuple(sample.image for sample in kept)
+    fingerprints = Fingerprints(sources, thumbnails[readable], sizes, coarseness[readable], resize.levels)
+    return Store(resize, kept, placements, fingerprints, findings, pixels, np.flatnonzero(readable))
