@@ -1,0 +1,154 @@
+"""Any convolution as a matrix product: a row for each output pixel, times a column for each filter."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from convolva.kernels.activations import IDENTITY, Activation
+from convolva.kernels.emit import Emitter, Pointer, Value
+from convolva.kernels.images import Image, Pixels, Rows, Window
+from convolva.kernels.matmul import ROWS, Left, multiply
+from convolva.kernels.memory import Address
+from convolva.kernels.packing import LINES, Width, quantise, words
+from convolva.kernels.patches import Grid, Patch, move_patches
+from convolva.kernels.program import Schedule, ceil_div
+from convolva.kernels.routine import routine
+from convolva.kernels.weights import Packed, Weights
+
+CACHE_WORDS = 1 << 17  # what can be counted on to stay in a core's second-level cache
+
+
+@dataclass(frozen=True)
+class Epilogue:
+    """What happens to a convolution's sums on their way to memory."""
+
+    bias: Address | None = None
+    addend: Image | None = None
+    activation: Activation = IDENTITY
+    pools: bool = False  # a 2x2 max pool, which only Winograd's tiles can do
+
+
+def _left(
+    e: Emitter, paired: bool, patch: Patch | None, x: Pixels, grid: Grid, first: Value, count: Value, w: Weights, group: Value
+) -> tuple[Left, Pointer]:
+    """The rows of `count` output pixels, packed at the start of the scratch if they need it, and what is left of it."""
+    x = x.from_channel(group * (patch.channels if patch else w.terms))
+    if not (patch or paired):
+        return Left(x.rows.row(first), x.pitch), e.scratch
+    packed, balance = Rows(e.scratch, words(w.terms, paired) | 1), w.balance + group * w.terms
+    if not patch:
+        quantise(e, x.rows.at(first), count, w.terms, balance, packed)
+    elif not paired:
+        move_patches(patch, False)(e, image=x, grid=grid, first=first, count=count, matrix=packed)
+    else:
+        stage = Rows(_aligned(packed, count), (w.terms + 15) & -16)
+        for start, lines in e.blocks(count, LINES):
+            move_patches(patch, False)(e, image=x, grid=grid, first=first + start, count=lines, matrix=stage)
+            quantise(e, stage, lines, w.terms, balance, packed.at(start))
+    return Left(packed.data, packed.pitch), _aligned(packed, count)
+
+
+def _aligned(matrix: Rows, rows: Value) -> Pointer:
+    return matrix.data + ((rows * matrix.pitch + 15) & -16)
+
+
+@routine
+def convolve(
+    e: Emitter,
+    paired: bool,
+    patch: Patch | None,
+    last: Width,
+    activation: Activation,
+    *,
+    x: Pixels,
+    w: Weights,
+    y: Pixels,
+    bias: Pointer,
+    addend: Rows,
+    pixels: Value,
+    block: Value,
+    span: Value,
+) -> None:
+    """A task is a `span` of filters, on a `block` of pixels, in one group."""
+    rest, group = divmod(e.task, w.groups)
+    span_index, block_index = divmod(rest, (pixels + block - 1) // block)
+    (first, count), (column, columns) = e.share(block_index, block, pixels), e.share(span_index, span, w.columns)
+    a, _ = _left(e, paired, patch, x, Grid(y.height, y.width), first, count, w, group)
+    b, channel = w.panels(group, paired, column, columns), group * w.columns + column
+    bias = (bias + channel).otherwise(e.null, bias.given)
+    multiply(e, paired, last, a, b, count, y.rows.at(first, channel), bias, addend.at(first, channel), activation, b.data)
+
+
+def split(s: Schedule, rows: int, most: int, w: Packed) -> tuple[int, int]:
+    """Rows and columns for each task. With few rows, threads split the columns, so that each weight is read once."""
+    if w.groups == 1 and w.columns >= s.threads * s.isa.panel and rows <= min(most, w.columns // 2):
+        return rows, s.block(w.columns, w.columns, s.isa.panel)
+    return s.block(rows, most, ROWS), w.columns
+
+
+def _block(w: Packed, paired: bool) -> int:
+    """Few rows while the weights stay in cache. Otherwise many, to pay for reading them."""
+    return 48 if w.matrix <= CACHE_WORDS else max(48, min(204, CACHE_WORDS // words(w.terms, paired)))
+
+
+def forward(s: Schedule, x: Image, w: Packed, y: Image, window: Window, paired: bool, epilogue: Epilogue) -> None:
+    block, span = split(s, y.pixels, _block(w, paired), w)
+    patch = Patch.of(x, window, x.channels // w.groups)
+    s.add(
+        convolve(paired, patch, Width.last(w.columns, s.isa), epilogue.activation),
+        tasks=w.groups * ceil_div(y.pixels, block) * ceil_div(w.columns, span),
+        scratch=block * (words(w.terms, paired) + 1) + (LINES + 1) * (w.terms + 16),
+        x=x,
+        w=w,
+        y=y,
+        bias=epilogue.bias,
+        addend=epilogue.addend,
+        pixels=y.pixels,
+        block=block,
+        span=span,
+    )
+
+
+@routine
+def convolve_transposed(
+    e: Emitter,
+    paired: bool,
+    patch: Patch,
+    last: Width,
+    *,
+    dy: Pixels,
+    w: Weights,
+    dx: Pixels,
+    batch: Value,
+    images: Value,
+    block: Value,
+) -> None:
+    """A task owns some whole images in one group, so that no two add to the same pixel."""
+    index, group = divmod(e.task, w.groups)
+    (image, count), grid = e.share(index, images, batch), Grid(dy.height, dy.width)
+    area, b = dy.height * dy.width, w.panels(group, paired)
+    for start, rows in e.blocks(count * area, block):
+        first = image * area + start
+        a, free = _left(e, paired, None, dy, grid, first, rows, w, group)
+        patches = Rows(free, ((w.columns + 15) & -16) | 16)
+        multiply(e, paired, last, a, b, rows, patches, then=b.data)
+        target = dx.from_channel(group * patch.channels)
+        move_patches(patch, True)(e, image=target, grid=grid, first=first, count=rows, matrix=patches)
+
+
+def add_transposed(s: Schedule, dy: Image, w: Packed, dx: Image, window: Window, paired: bool) -> None:
+    """Add the data gradient to `dx`: each pixel of `dy` gives the gradient of the patch that it was made from."""
+    patch = Patch.of(dx, window, dx.channels // w.groups)
+    block = 48 if w.matrix <= CACHE_WORDS else 102
+    images = s.block(dy.batch, ceil_div(block, dy.area))
+    s.add(
+        convolve_transposed(paired, patch, Width.last(w.columns, s.isa)),
+        tasks=w.groups * ceil_div(dy.batch, images),
+        scratch=block * (words(w.terms, paired) + w.columns + 33) + 16,
+        dy=dy,
+        w=w,
+        dx=dx,
+        batch=dy.batch,
+        images=images,
+        block=block,
+    )

@@ -1,0 +1,85 @@
+"""The instruction sets that kernels are generated for. Each one is a row of data."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import dataclass
+from functools import cache
+
+import llvmlite.binding as llvm
+
+from convolva.errors import InputError
+
+
+class Unavailable(RuntimeError):
+    """Generated code cannot run on this machine, so the work is PyTorch's."""
+
+
+@dataclass(frozen=True)
+class InstructionSet:
+    name: str
+    architecture: str
+    baseline: str  # the oldest processor that has it, by its name in LLVM
+    features: tuple[str, ...]
+    lanes: int  # float32 values in a register
+    registers: int
+    paired: bool  # whether one instruction multiplies two int16 pairs in each lane
+
+    @property
+    def vectors(self) -> int:
+        """Registers across the microkernel's tile."""
+        return self.registers // 8
+
+    @property
+    def panel(self) -> int:
+        """Columns across the microkernel's tile."""
+        return self.vectors * self.lanes
+
+    def padded(self, count: int) -> int:
+        """`count` rounded up to whole registers."""
+        return -(-count // self.lanes) * self.lanes
+
+    def ragged(self, count: int) -> bool:
+        """Whether `count` values end in the middle of a register."""
+        return count % self.lanes != 0
+
+
+INSTRUCTION_SETS = {
+    isa.name: isa
+    for isa in (
+        InstructionSet("avx512", "x86_64", "skylake-avx512", ("avx512bw", "avx512dq", "avx512vl"), 16, 32, True),
+        InstructionSet("avx2", "x86_64", "haswell", ("avx2", "fma"), 8, 16, True),
+        InstructionSet("neon", "aarch64", "generic", (), 4, 32, False),
+    )
+}
+
+
+@cache
+def host_features() -> dict[str, bool]:
+    """What this processor can do, by LLVM's names."""
+    try:
+        return dict(llvm.get_host_cpu_features())
+    except RuntimeError:  # LLVM cannot ask every operating system on Arm, where NEON is a given
+        return {}
+
+
+@cache
+def supported() -> tuple[InstructionSet, ...]:
+    """The instruction sets that this processor runs, best first."""
+    architecture = llvm.get_process_triple().split("-")[0].replace("arm64", "aarch64")
+    return tuple(
+        isa
+        for isa in INSTRUCTION_SETS.values()
+        if isa.architecture == architecture and all(host_features().get(name) for name in isa.features)
+    )
+
+
+def current() -> InstructionSet:
+    """The best instruction set here, unless `CONVOLVA_ISA` names another."""
+    choices = {isa.name: isa for isa in supported()}
+    if not choices:
+        raise Unavailable("this processor has neither AVX2 nor NEON")
+    name = os.environ.get("CONVOLVA_ISA", "").lower() or next(iter(choices))
+    if name not in choices:
+        raise InputError(f"CONVOLVA_ISA is {name!r}, which this processor does not run. Use {' or '.join(choices)}.")
+    return choices[name]

@@ -1,0 +1,98 @@
+"""From a routine's IR to an address that can be called, by way of the object cache."""
+
+from __future__ import annotations
+
+import atexit
+import os
+import threading
+from functools import cache
+
+import llvmlite.binding as llvm
+
+from convolva.kernels.cache import Cache
+from convolva.kernels.isa import InstructionSet, Unavailable, host_features, supported
+from convolva.kernels.routine import Routine, source
+
+OBJECTS = Cache("code", limit=128 << 20)
+
+_lock = threading.RLock()
+_addresses: dict[str, int] = {}
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
+
+
+@cache
+def processor(isa: InstructionSet) -> tuple[str, str, str]:
+    """LLVM's triple, processor and features: this machine's own for its best set, and the baseline for any other."""
+    triple = llvm.get_process_triple() if isa in supported() else f"{isa.architecture}-unknown-linux-gnu"
+    if supported()[:1] != (isa,):
+        return triple, isa.baseline, ""
+    features = [("+" if present else "-") + name for name, present in sorted(host_features().items())]
+    if isa.architecture == "x86_64":
+        features.append("+fast-dpwssd")  # or LLVM splits vpdpwssd in two, for a latency that the tile already hides
+    return triple, llvm.get_host_cpu_name(), ",".join(features)
+
+
+def _new_machine(isa: InstructionSet) -> llvm.TargetMachine:
+    llvm.initialize_all_targets()
+    llvm.initialize_all_asmprinters()
+    llvm.initialize_native_asmparser()
+    triple, cpu, features = processor(isa)
+    return llvm.Target.from_triple(triple).create_target_machine(cpu=cpu, features=features, opt=2, jit=True)
+
+
+_machine = cache(_new_machine)
+
+
+def _optimised(routine: Routine, isa: InstructionSet) -> llvm.ModuleRef:
+    machine = _machine(isa)
+    module = llvm.parse_assembly(source(routine, isa).ir)
+    module.triple, module.data_layout = machine.triple, str(machine.target_data)
+    module.verify()
+    # Kernels arrive vectorised and unrolled as they should be.
+    options = llvm.create_pipeline_tuning_options(speed_level=1)
+    options.loop_unrolling = options.loop_vectorization = options.loop_interleaving = False
+    passes = llvm.create_pass_builder(machine, options)
+    passes.getModulePassManager().run(module, passes)
+    return module
+
+
+def assembly(routine: Routine, isa: InstructionSet) -> str:
+    """The instructions that a routine becomes, on any instruction set."""
+    with _lock:
+        return _machine(isa).emit_assembly(_optimised(routine, isa))
+
+
+@cache
+def _linker() -> llvm.ExecutionEngine:
+    try:
+        llvm.check_jit_execution()
+    except OSError as error:
+        raise Unavailable("this system forbids generated code") from error
+    linker = llvm.create_mcjit_compiler(llvm.parse_assembly(""), _new_machine(supported()[0]))
+    linker.close = lambda: None  # a daemon thread may still be inside the code when Python exits
+    return linker
+
+
+@cache
+def _trim_at_exit() -> None:
+    atexit.register(OBJECTS.trim)
+
+
+def address(routine: Routine, isa: InstructionSet) -> int:
+    """Where the routine's machine code is, after compiling or loading it and its callees if need be."""
+    code = source(routine, isa)
+    with _lock:
+        if code.symbol not in _addresses:
+            for callee in code.callees:
+                address(callee, isa)
+            key = repr((code.symbol, llvm.llvm_version_info, processor(isa)))
+            compiled = OBJECTS.get(key)
+            if compiled is None:
+                compiled = _machine(isa).emit_object(_optimised(routine, isa))
+                OBJECTS.put(key, compiled)
+                _trim_at_exit()
+            _linker().add_object_file(llvm.ObjectFileRef.from_data(compiled))
+            _linker().finalize_object()
+            _addresses[code.symbol] = _linker().get_function_address(code.symbol)
+        return _addresses[code.symbol]

@@ -1,0 +1,85 @@
+"""Memory as kernels see it: buffers that have a size long before they have an address."""
+
+from __future__ import annotations
+
+from bisect import insort
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import numpy as np
+
+_HUGE_PAGE = 2 << 20
+
+
+def address_of(array: np.ndarray) -> int:
+    return array.__array_interface__["data"][0]
+
+
+def allocate(floats: int) -> np.ndarray:
+    """Uninitialised float32 memory that starts on a cache line, or on a huge page when it is large."""
+    alignment = _HUGE_PAGE if floats * 4 >= _HUGE_PAGE else 64
+    raw = np.empty(floats + alignment // 4, np.float32)
+    skip = -address_of(raw) % alignment // 4
+    return raw[skip : skip + floats]
+
+
+@dataclass(frozen=True, eq=False)
+class Buffer:
+    """`size` 32-bit words. One without `content` is either passed to a program or placed in its arena."""
+
+    size: int
+    content: np.ndarray | None = None
+
+
+@dataclass(frozen=True)
+class Address:
+    """A number of words into a buffer."""
+
+    buffer: Buffer
+    offset: int = 0
+
+    def __add__(self, words: int) -> Address:
+        return Address(self.buffer, self.offset + words)
+
+    def require(self, words: int) -> Address:
+        if not 0 <= self.offset <= self.buffer.size - words:
+            raise ValueError(f"{words} words at {self.offset} do not fit in a buffer of {self.buffer.size}")
+        return self
+
+
+def room(words: int) -> Address:
+    """A new buffer."""
+    return Address(Buffer(words))
+
+
+def constant(array: np.ndarray) -> Address:
+    """A buffer that is this array."""
+    if not array.flags.c_contiguous:
+        raise ValueError("kernels need contiguous arrays")
+    return Address(Buffer(-(-array.nbytes // 4), array))
+
+
+def zeros(words: int) -> Address:
+    array = allocate(words)
+    array.fill(0)
+    return constant(array)
+
+
+def arrange(lifetimes: Mapping[Buffer, tuple[int, int]]) -> tuple[dict[Buffer, int], int]:
+    """Offsets in one arena, and its size, for buffers given in order of their first step, with their last.
+
+    Each takes the lowest gap that fits, so that a network keeps returning to memory that is already in cache.
+    """
+    offsets: dict[Buffer, int] = {}
+    live: list[tuple[int, int, int]] = []
+    size = 0
+    for buffer, (first, last) in lifetimes.items():
+        live = [block for block in live if block[2] >= first]
+        length, offset = -(-buffer.size // 16) * 16, 0
+        for start, stop, _ in live:
+            if start - offset >= length:
+                break
+            offset = stop
+        insort(live, (offset, offset + length, last))
+        offsets[buffer], size = offset, max(size, offset + length)
+    return offsets, size

@@ -1,0 +1,195 @@
+"""The operands of a matrix product, in float32 or as scaled int16.
+
+Scaled int16 takes each line of at most `BLOCK` terms (a row on the left, a column on the right), scales it to an
+L2 norm of `NORM`, and rounds. By Cauchy-Schwarz the dot product of two such lines fits an int32, so nothing
+needs calibrating. Terms sit in pairs, one pair to a 32-bit word, and each block's scale is the word after it.
+
+The left operand is packed line after line. The right one is packed in panels a few registers wide, each of which
+holds all its lines side by side.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import NamedTuple, TypeVar
+
+from convolva.kernels.activations import ROUNDER
+from convolva.kernels.emit import F32, I16, I32, Emitter, Index, Pointer, Strip, Value
+from convolva.kernels.images import Rows
+from convolva.kernels.isa import InstructionSet
+from convolva.kernels.routine import routine
+
+NORM = 32000.0
+BLOCK = 1024  # error grows with the length of a sum, so longer sums are added up in float32
+LINES = 16  # rows quantised in one call
+
+Count = TypeVar("Count", int, Value)
+
+
+def words(terms: Count, paired: bool) -> Count:
+    """The length of a packed line."""
+    return (terms + 1) // 2 + (terms + BLOCK - 1) // BLOCK if paired else terms
+
+
+@dataclass(frozen=True)
+class Width:
+    """The width of a panel in registers, and whether the last of them is only partly used."""
+
+    vectors: int
+    ragged: bool = False
+
+    @classmethod
+    def last(cls, columns: int, isa: InstructionSet) -> Width:
+        """Of what is left of `columns` after the whole panels."""
+        return cls(isa.padded(columns % isa.panel) // isa.lanes, isa.ragged(columns))
+
+    def strips(self, e: Emitter, columns: Value) -> list[Strip]:
+        whole = [e.strip(j * e.lanes) for j in range(self.vectors - self.ragged)]
+        return [*whole, e.strip(len(whole) * e.lanes, columns)] if self.ragged else whole
+
+
+def panels(e: Emitter, columns: Value, last: Width) -> Iterator[tuple[Value, Width]]:
+    """The first column and the width of each panel."""
+    whole = columns - columns % e.isa.panel
+    for first in e.range(0, whole, e.isa.panel):
+        yield first, Width(e.isa.vectors)
+    if last.vectors:
+        with e.when(whole < columns):
+            yield whole, last
+
+
+class Panels(NamedTuple):
+    """A right operand in a routine."""
+
+    data: Pointer
+    terms: Value
+    columns: Value
+
+    def vector(self, column: Value, paired: bool) -> Rows:
+        """Where the lines of one register's worth of columns go."""
+        e = column.e
+        first = column - column % e.isa.panel
+        width = e.min((self.columns - first + e.lanes - 1) // e.lanes * e.lanes, e.isa.panel)
+        return Rows(self.data + first * words(self.terms, paired) + (column - first), width)
+
+
+_Sweep = Callable[[Callable[[Value], Value], Callable[[Value, Value], Value]], Value]
+
+
+def _scale(e: Emitter, squares: Value, sweep: _Sweep) -> Value:
+    """norm / NORM of lines with these sums of squares. `sweep(term, combine)` goes over the lines again."""
+    norm = e.variable(squares.sqrt())
+    lost = ~((squares > 1e-24) & (squares < 1e36))
+    with e.when(e.any(lost)):
+        # The squares under- or overflowed, or the line is all zeros. Divide by the largest magnitude first.
+        peak = sweep(abs, e.max)
+        with e.when(e.any(lost & (peak > 0.0))):
+            peak = e.min(e.max(peak, 1e-37), 1e37)
+            inverse = 1.0 / peak
+            norm.value = peak * sweep(lambda x: (x * inverse) * (x * inverse), Value.__add__).sqrt()
+    return e.max(norm.value * (1 / NORM), 1e-37)
+
+
+def _rounded(x: Value, inverse: Value) -> Value:
+    """Halves of words: each even one is an element of `x * inverse` as an int16."""
+    return (x * inverse + ROUNDER).view(I16)
+
+
+@routine
+def quantise_rows(e: Emitter, *, source: Rows, count: Value, terms: Value, balance: Pointer, target: Rows) -> None:
+    """Pack one block of up to `LINES` rows as int16, each term multiplied by its `balance` first."""
+    squares = e.stack(F32, LINES)
+    for first in e.range(0, count, 4):
+        rows = [source.row(e.min(first + i, count - 1)) for i in range(4)]
+        sums = [e.variable(e.zeros()) for _ in rows]
+        for k in e.strips(terms):
+            for total, row in zip(sums, rows, strict=True):
+                x = row[k] * balance[k]
+                total.value += x * x
+        squares[e.strip(first, lanes=4)] = _four_totals([total.value for total in sums])
+
+    for i in e.range(count):
+        row, out = source.row(i), target.row(i)
+
+        def sweep(term: Callable[[Value], Value], combine: Callable[[Value, Value], Value], row: Pointer = row) -> Value:
+            total = e.variable(e.zeros())
+            for k in e.strips(terms):
+                total.value = combine(term(row[k] * balance[k]), total.value)
+            return total.value.reduce(combine)
+
+        scale, pairs = _scale(e, squares[i], sweep), (terms + 1) // 2
+        inverse = 1.0 / scale
+        for k in e.strips(terms, lanes=2 * e.lanes):
+            packed = _rounded(row[k] * balance[k], inverse).shuffle(range(0, 4 * e.lanes, 2))
+            out[e.strip(k.start // 2, None if k.mask is None else pairs)] = packed.view(F32)
+        out[pairs] = scale
+
+
+def _four_totals(vectors: list[Value]) -> Value:
+    """The sums of four vectors as one of four lanes, in far fewer shuffles than four reductions take."""
+    lanes = vectors[0].type.lanes
+
+    def fold(a: Value, b: Value, run: int) -> Value:
+        picks = [i - i % (2 * run) + i % run + lanes * (i // run % 2) for i in range(lanes)]
+        return a.shuffle(picks, b) + a.shuffle([pick + run for pick in picks], b)
+
+    total = fold(fold(*vectors[:2], run=1), fold(*vectors[2:], run=1), run=2)  # type: ignore[misc]
+    while (half := total.type.lanes // 2) >= 4:
+        total = total.shuffle(range(half)) + total.shuffle(range(half, 2 * half))
+    return total
+
+
+def quantise(e: Emitter, source: Rows, count: Index, terms: Value, balance: Pointer, target: Rows) -> None:
+    """Pack any number of rows of any length as int16."""
+    for first, lines in e.blocks(count, LINES):
+        for start, length in e.blocks(terms, BLOCK):
+            quantise_rows()(
+                e,
+                source=source.at(first, start),
+                count=lines,
+                terms=length,
+                balance=balance + start,
+                target=target.at(first, words(start, True)),
+            )
+
+
+@routine
+def pack_columns(
+    e: Emitter, paired: bool, width: Width, *, source: Rows, terms: Value, columns: Value, target: Rows
+) -> None:
+    """Pack one block of a few registers' worth of columns."""
+    strips = width.strips(e, columns)
+    whole = [e.strip(strip.start) for strip in strips]
+    if not paired:
+        for k in e.range(terms):
+            for strip, place in zip(strips, whole, strict=True):
+                target.row(k)[place] = source.row(k)[strip]
+        return
+
+    chains = max(1, 4 // width.vectors)  # independent sums, to hide the latency of each
+    sums = [[e.variable(e.zeros()) for _ in range(chains)] for _ in strips]
+    for ks in e.unrolled(terms, *{chains: 0, 1: 0}):
+        for strip, totals in zip(strips, sums, strict=True):
+            for k, total in zip(ks, totals, strict=False):
+                x = source.row(k)[strip]
+                total.value += x * x
+
+    inverses = []
+    for strip, place, totals in zip(strips, whole, sums, strict=True):
+
+        def sweep(term: Callable[[Value], Value], combine: Callable[[Value, Value], Value], at: Strip = strip) -> Value:
+            total = e.variable(e.zeros())
+            for k in e.range(terms):
+                total.value = combine(term(source.row(k)[at]), total.value)
+            return total.value
+
+        scale = _scale(e, sum((total.value for total in totals[1:]), totals[0].value), sweep)
+        target.row((terms + 1) // 2)[place] = scale
+        inverses.append(1.0 / scale)
+
+    interleaved = [half + second for half in range(0, 2 * e.lanes, 2) for second in (0, 2 * e.lanes)]
+    for ks in e.unrolled(terms, 2, 1):
+        for strip, place, inverse in zip(strips, whole, inverses, strict=True):
+            even, odd, *_ = *(_rounded(source.row(k)[strip], inverse) for k in ks), e.zeros(I32).view(I16)
+            target.row(ks[0] // 2)[place] = even.shuffle(interleaved, odd).view(F32)

@@ -1,0 +1,119 @@
+"""A schedule collects steps. A program is those steps compiled, with their buffers planned.
+
+    s, x = Schedule(), room(100)
+    s.add(scale(False), tasks=1, x=x, count=100, by=2.0)
+    Program(s, [x.buffer]).run([array])
+"""
+
+from __future__ import annotations
+
+import struct
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from convolva.kernels import isa, jit, openmp
+from convolva.kernels.isa import InstructionSet
+from convolva.kernels.launch import HEADER, launch
+from convolva.kernels.memory import Address, Buffer, address_of, allocate, arrange
+from convolva.kernels.routine import Routine
+
+_TASK_WORDS = 1 << 14  # a task that streams less memory than this is not worth handing out
+
+
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+@dataclass(frozen=True)
+class Step:
+    routine: Routine
+    tasks: int
+    scratch: int
+    words: list[Any]
+
+
+@dataclass
+class Schedule:
+    """Steps in order. Every task of a step ends before the next step starts."""
+
+    isa: InstructionSet = field(default_factory=isa.current)
+    threads: int = field(default_factory=openmp.thread_count)
+    steps: list[Step] = field(default_factory=list)
+
+    def add(self, routine: Routine, tasks: int, scratch: int = 0, **arguments: Any) -> None:
+        """Run `routine` once for each task, with `scratch` floats to work in. A pointer may be None."""
+        self.steps.append(Step(routine, tasks, scratch, routine.words(arguments)))
+
+    def block(self, total: int, most: int, multiple: int = 1) -> int:
+        """A block size, near `most` or below, that cuts `total` into an equal number of blocks for each thread."""
+        blocks = ceil_div(ceil_div(total, max(most, 1)), self.threads) * self.threads
+        return max(1, ceil_div(total, blocks * multiple)) * multiple
+
+    def streaming_block(self, total: int, words_each: int) -> int:
+        """A block size for work that is bound by memory."""
+        return self.block(total, max(_TASK_WORDS // words_each, total // (8 * self.threads)))
+
+
+class Program:
+    """Compiled steps. `passed` buffers come with each run, and the others without content share an arena.
+
+    With a `pause`, the steps before and after it are two parts that run separately on one arena. The second part
+    leaves whatever it needs from the first intact, so it may run again.
+    """
+
+    def __init__(self, schedule: Schedule, passed: Sequence[Buffer] = (), pause: int | None = None) -> None:
+        self.isa, self.threads, self.passed = schedule.isa, schedule.threads, list(passed)
+        steps = schedule.steps
+        pause = len(steps) if pause is None else pause
+        self.scratch = max((step.scratch for step in steps), default=0)
+
+        lifetimes: dict[Buffer, tuple[int, int]] = {}
+        for i, step in enumerate(steps):
+            for buffer in (word.buffer for word in step.words if isinstance(word, Address)):
+                first = lifetimes.get(buffer, (i, i))[0]
+                lifetimes[buffer] = first, len(steps) if first < pause <= i else i
+        for buffer in self.passed:
+            lifetimes.pop(buffer, None)
+        self.fixed = [buffer for buffer in lifetimes if buffer.content is not None]
+        offsets, self.arena_size = arrange({b: life for b, life in lifetimes.items() if b.content is None})
+        self.planned = list(offsets)
+        self._offsets = np.array(list(offsets.values()), np.int64) * 4
+        self._fixed = np.array([0, *(address_of(b.content) for b in self.fixed if b.content is not None)], np.int64)
+
+        slots = {buffer: slot for slot, buffer in enumerate([*self.fixed, *self.planned, *self.passed], 1)}
+        self._parts = [self._encode(part, slots) for part in (steps[:pause], steps[pause:])]
+
+    def _encode(self, steps: Sequence[Step], slots: dict[Buffer, int]) -> tuple[np.ndarray, np.ndarray, int]:
+        """Each word as a number, and the slot of the buffer whose address is to be added to it."""
+        words = [(0, 0)] * HEADER
+        for step in steps:
+            for word in (jit.address(step.routine, self.isa), step.tasks, len(step.words), *step.words):
+                if isinstance(word, Address):
+                    words.append((word.offset * 4, slots[word.buffer]))
+                else:
+                    words.append((struct.unpack("i", struct.pack("f", word))[0] if type(word) is float else word or 0, 0))
+        numbers, bases = np.array(words, np.int64).T.copy()
+        return numbers, bases, len(steps)
+
+    def place(self, arena: np.ndarray) -> np.ndarray:
+        """The address of each planned buffer."""
+        if arena.nbytes < self.arena_size * 4:
+            raise ValueError("the arena is too small")
+        return self._offsets + address_of(arena)
+
+    def run(self, arrays: Sequence[np.ndarray | None] = (), arena: np.ndarray | None = None, part: int = 0) -> None:
+        """Run on an array for each passed buffer, or None for one that this part does not use."""
+        numbers, bases, steps = self._parts[part]
+        addresses = []
+        for buffer, array in zip(self.passed, arrays, strict=True):
+            if array is not None and not (array.flags.c_contiguous and ceil_div(array.nbytes, 4) == buffer.size):
+                raise ValueError(f"expected {buffer.size} contiguous words, got {array.dtype} {array.shape}")
+            addresses.append(-1 if array is None else address_of(array))
+        arena = allocate(self.arena_size) if arena is None else arena
+        starts = np.concatenate([self._fixed, self.place(arena), np.array(addresses, np.int64)])[bases]
+        if -1 in addresses and starts.min() < 0:
+            raise ValueError("a buffer that these steps use was not passed")
+        launch(numbers + starts, steps, self.scratch, self.isa, self.threads)

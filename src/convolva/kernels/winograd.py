@@ -1,0 +1,238 @@
+"""Winograd convolution: transform a block of tiles, multiply plane by plane, and transform back, all in cache."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from functools import reduce
+from typing import NamedTuple
+
+from convolva.kernels.activations import Activation
+from convolva.kernels.direct import CACHE_WORDS, Epilogue, split
+from convolva.kernels.emit import PTR, Emitter, Index, Pointer, Strip, Value
+from convolva.kernels.images import Image, Pixels, Rows, Window, raster, table_size
+from convolva.kernels.matmul import Left, multiply
+from convolva.kernels.memory import zeros
+from convolva.kernels.packing import Width, quantise, words
+from convolva.kernels.program import Schedule, ceil_div
+from convolva.kernels.routine import routine
+from convolva.kernels.toom_cook import Matrix, Tiling, sandwich, transposed
+from convolva.kernels.weights import Packed, Weights
+
+
+class Tiles(NamedTuple):
+    """A run of tiles, out of a grid on each image."""
+
+    first: Value
+    count: Value
+    down: Value
+    across: Value
+
+    def each(self) -> Iterator[tuple[Value, ...]]:
+        return raster(self.first.e, self.first, self.count, self.down, self.across)
+
+
+class Planes(NamedTuple):
+    """Transformed tiles: the channels of tile `t` in plane `p` are at `t * tile_step + p * plane_step`."""
+
+    data: Pointer
+    tile_step: Index
+    plane_step: Index
+
+    def at(self, tile: Index, plane: Index) -> Pointer:
+        return self.data + tile * self.tile_step + plane * self.plane_step
+
+    def plane(self, index: Value) -> Rows:
+        return Rows(self.at(0, index), index.e.value(self.tile_step))
+
+    def each_plane(self, tile: Value, count: int) -> Iterator[Pointer]:
+        """One addition for each plane. Left to itself, LLVM would keep every plane's offset, and spill them."""
+        e, pointer = tile.e, self.at(tile, 0)
+        for _ in range(count):
+            yield pointer
+            pointer = e.opaque(pointer + self.plane_step)
+
+
+class _Square:
+    """The pixels of one tile."""
+
+    def __init__(self, image: Pixels, n: Value, top: Value, left: Value, side: int, outside: Pointer) -> None:
+        self.side, self.pitch = side, table_size(side)
+        self.table = n.e.stack(PTR, side * self.pitch)
+        for y in range(side):
+            image.locate(self.table + y * self.pitch, n, top + y, left, range(side), outside)
+
+    def pixel(self, y: int, x: int) -> Pointer:
+        return self.table.follow(y * self.pitch + x)
+
+    def read(self, c: Strip) -> list[list[Value]]:
+        columns = [[self.pixel(y, x)[c] for y in range(self.side)] for x in range(self.side)]
+        return [list(row) for row in zip(*columns, strict=True)]
+
+
+@routine
+def to_planes(
+    e: Emitter,
+    matrix: Matrix,
+    stride: int,
+    ragged: bool,
+    *,
+    image: Pixels,
+    top: Value,
+    left: Value,
+    channels: Value,
+    tiles: Tiles,
+    planes: Planes,
+    zeros: Pointer,
+) -> None:
+    """planes = matrix @ tile @ matrix', for tiles `stride` apart on an image padded by `top` and `left`."""
+    for t, n, y, x in tiles.each():
+        square = _Square(image, n, y * stride - top, x * stride - left, len(matrix[0]), zeros)
+        for c in e.strips(channels, ragged):
+            values = [value for row in sandwich(matrix, square.read(c)) for value in row]
+            here = planes._replace(data=planes.data + c.start)
+            for place, value in zip(here.each_plane(t, len(values)), values, strict=True):
+                place[e.strip()] = value
+
+
+@routine
+def from_planes(
+    e: Emitter,
+    tiling: Tiling,
+    ragged: bool,
+    activation: Activation,
+    adds: bool,
+    pools: bool,
+    *,
+    planes: Planes,
+    channels: Value,
+    tiles: Tiles,
+    y: Pixels,
+    bias: Pointer,
+    addend: Pixels,
+    spare: Pointer,
+) -> None:
+    """y = pool(activation(A' planes A + bias + addend)). What overhangs the image goes to `spare`."""
+    side, pool = tiling.outputs // 2 if pools else tiling.outputs, 2 if pools else 1
+    for t, n, down, across in tiles.each():
+        targets = _Square(y, n, down * side, across * side, side, spare)
+        extra = _Square(addend, n, down * side, across * side, side, bias) if adds else None
+        for c in e.strips(channels, ragged):
+            here = planes._replace(data=planes.data + c.start)
+            products = [place[Strip(0, e.lanes, c.mask)] for place in here.each_plane(t, tiling.planes)]
+            # The products come row by row, so they are transformed as the transpose.
+            square = [products[j :: tiling.side] for j in range(tiling.side)]
+            sums, shift = sandwich(transposed(tiling.a), square), bias[c]
+            for j in range(side):
+                for i in range(side):
+                    pooled = [sums[j * pool + dx][i * pool + dy] for dx in range(pool) for dy in range(pool)]
+                    value = reduce(e.max, pooled) + shift  # a NaN anywhere in a tile's window is in its first
+                    targets.pixel(i, j)[c] = activation(value + extra.pixel(i, j)[c] if extra else value)
+
+
+def _pitch(count: Index) -> Index:
+    """Whole cache lines, and an odd number of them, which keeps the planes out of each other's cache sets."""
+    return (count + 15) & -16 | 16
+
+
+@routine
+def convolve_tiles(
+    e: Emitter,
+    paired: bool,
+    tiling: Tiling,
+    ragged: bool,
+    last: Width,
+    activation: Activation,
+    adds: bool,
+    pools: bool,
+    *,
+    x: Pixels,
+    top: Value,
+    left: Value,
+    w: Weights,
+    y: Pixels,
+    bias: Pointer,
+    addend: Pixels,
+    total: Value,
+    down: Value,
+    across: Value,
+    block: Value,
+    span: Value,
+    sweep: Value,
+    zeros: Pointer,
+) -> None:
+    """A task is a `span` of filters, on a `block` of tiles, in one group. It takes a `sweep` of filters at a time."""
+    rest, group = divmod(e.task, w.groups)
+    span_index, block_index = divmod(rest, (total + block - 1) // block)
+    tiles = Tiles(*e.share(block_index, block, total), down, across)
+    first_column, span = e.share(span_index, span, w.columns)
+
+    line = words(w.terms, True) if paired else _pitch(w.terms)
+    inputs = Planes(e.scratch, line, _pitch(block * line))
+    products = Planes(inputs.at(0, tiling.planes), _pitch(sweep), _pitch(block * _pitch(sweep)))
+    free = products.at(0, tiling.planes)
+
+    def transform(some: Tiles, planes: Planes) -> None:
+        image = x.from_channel(group * w.terms)
+        to_planes(tiling.bt, tiling.outputs, ragged)(
+            e, image=image, top=top, left=left, channels=w.terms, tiles=some, planes=planes, zeros=zeros
+        )
+
+    if paired:
+        stage = Rows(free, e.value(_pitch(w.terms)))
+        for t in e.range(tiles.count):
+            transform(tiles._replace(first=tiles.first + t, count=e.value(1)), Planes(stage.data, 0, stage.pitch))
+            target = Rows(inputs.at(t, 0), e.value(inputs.plane_step))
+            quantise(e, stage, tiling.planes, w.terms, w.balance + group * w.terms, target)
+    else:
+        transform(tiles, inputs)
+
+    for start, columns in e.blocks(span, sweep):
+        column, matrix = first_column + start, group * tiling.planes
+        following = w.panels(matrix, paired, e.select(start + sweep < span, column + sweep, first_column)).data
+        for p in e.range(tiling.planes):
+            b = w.panels(matrix + p, paired, column, columns)
+            then = (b.data + w.matrix).otherwise(following, p + 1 < tiling.planes)
+            multiply(e, paired, last, Left(inputs.at(0, p), line), b, tiles.count, products.plane(p), then=then)
+        channel = group * w.columns + column
+        from_planes(tiling, last.ragged, activation, adds, pools)(
+            e,
+            planes=products,
+            channels=columns,
+            tiles=tiles,
+            y=y.from_channel(channel),
+            bias=bias + channel,
+            addend=addend.from_channel(channel),
+            spare=free,
+        )
+
+
+def forward(
+    s: Schedule, x: Image, w: Packed, y: Image, window: Window, paired: bool, tiling: Tiling, epilogue: Epilogue
+) -> None:
+    down, across = tiling.grid(*window.output(x.height, x.width))
+    total, size = x.batch * down * across, w.matrix * tiling.planes
+    # Weights that stay in cache leave room for few tiles. Those that do not need many to pay for reading them.
+    most = 12 if size <= CACHE_WORDS else 24 if size <= 16 * CACHE_WORDS else 66
+    block, span = split(s, total, most, w)
+    sweep, blank = min(span, s.isa.panel if most < 66 else span), zeros(max(w.terms, y.channels))
+    pitches = _pitch(block * _pitch(w.terms)) + _pitch(block * _pitch(sweep)) + _pitch(max(w.terms, sweep))
+    last, adds = Width.last(w.columns, s.isa), epilogue.addend is not None
+    s.add(
+        convolve_tiles(paired, tiling, s.isa.ragged(w.terms), last, epilogue.activation, adds, epilogue.pools),
+        tasks=w.groups * ceil_div(total, block) * ceil_div(w.columns, span),
+        scratch=tiling.planes * pitches,
+        x=x,
+        top=window.before[0],
+        left=window.before[1],
+        w=w,
+        y=y,
+        bias=epilogue.bias or blank,
+        addend=epilogue.addend,
+        total=total,
+        down=down,
+        across=across,
+        block=block,
+        span=span,
+        sweep=sweep,
+        zeros=blank,
+    )
