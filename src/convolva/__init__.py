@@ -12,7 +12,7 @@ _EXPORTS = {
     "Model": "convolva.model",
     "accelerate": "convolva.engine",
     "load": "convolva.model",
-    "train": "convolva.training",
+    "train": "convolva.model.making",
 }
 _MODULES = ("nets", "ops")
 

@@ -11,7 +11,11 @@ import typer
 
 from convolva.errors import InputError
 
-COMMANDS: tuple[str, ...] = (
+COMMANDS = (
+    "demo",
+    "train",
+    "predict",
+    "eval",
 )
 
 

@@ -15,3 +15,6 @@ Device = Annotated[
     str,
     typer.Option(metavar="D", help="auto, cpu (Convolva's kernels), torch-cpu (PyTorch's), cuda, cuda:N or mps."),
 ]
+Weights = Annotated[
+    Path | None, typer.Option(metavar="FILE", help="The weights of a pretrained name, in place of a download.")
+]

@@ -1,9 +1,9 @@
 """The tasks. Each is a folder with the same four modules, and one line in `TASKS`.
 
-    decoder.py   `NameDecoder(Decoder)`   the network's raw maps become typed results     no PyTorch
-    scorer.py    `NameScorer(Scorer)`     results are compared with labels                no PyTorch
-    learner.py   `NameLearner(Learner)`   the recipe, the head and the loss
-    demo.py      `write(folder) -> Demo`  a small data set that needs no network
+decoder.py   `NameDecoder(Decoder)`   the network's raw maps become typed results     no PyTorch
+scorer.py    `NameScorer(Scorer)`     results are compared with labels                no PyTorch
+learner.py   `NameLearner(Learner)`   the recipe, the head and the loss
+demo.py      `write(folder) -> Demo`  a small data set that needs no network
 """
 
 from __future__ import annotations

@@ -26,6 +26,7 @@ class Learner(ABC):
     """`dataset` holds the samples that are trained on."""
 
     losses: ClassVar[tuple[str, ...]]  # what `--loss` may name
+    extras: ClassVar[tuple[str, ...]] = ()  # which of the recipe's dropout, label_smoothing and balance it follows
 
     def __init__(self, config: Config, recipe: Recipe, dataset: Dataset) -> None:
         self.config, self.recipe, self.dataset = config, recipe, dataset
@@ -55,6 +56,14 @@ class Learner(ABC):
     @abstractmethod
     def loss(self, maps: Sequence[Tensor], targets: Mapping[str, Tensor]) -> Tensor:
         """The mean loss of a batch. The maps are float32, and the targets are on their device."""
+
+    def tally(self, maps: Sequence[Tensor], targets: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """Figures of a training batch, each a mean over its pictures, to show beside the loss."""
+        return {}
+
+    def revise(self, metrics: Mapping[str, float]) -> Recipe:
+        """The recipe on seeing how a `DenseHead` does alone. Not called where the user chose the transfer mode."""
+        return self.recipe
 
     @classmethod
     def build(cls, config: Config, pretrained: bool = False, weights: str | PathLike[str] | None = None) -> TaskNetwork:

@@ -33,3 +33,17 @@ class TaskNetwork(nn.Module):
     def after(self, stages: int) -> TaskNetwork:
         """The rest of this network, with the same weights, which takes the output of its first `stages`."""
         return TaskNetwork(self.stages[stages:], self.head, stages)
+
+
+class DenseHead(Head):
+    """A feature vector and one dense layer. On pretrained features, training solves for that layer exactly."""
+
+    def __init__(self, tap: int, pool: nn.Module, dense: nn.Linear) -> None:
+        super().__init__()
+        self.taps = (tap,)
+        self.pool = pool
+        self.dropout = nn.Dropout(0.0)
+        self.dense = dense
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.dense(self.dropout(self.pool(x)))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal
 
@@ -19,6 +19,7 @@ class Recipe:
     fit: Literal["stretch", "letterbox"]
     transfer: Transfer
     frozen: int = 0  # how many of the backbone's first stages `partial` leaves as they are
+    keep_statistics: bool = False  # batch norm keeps its pretrained statistics in the stages that are tuned, too
     epochs: int
     batch: int
     loss: str
@@ -39,6 +40,10 @@ class Recipe:
     validate_every: int = 1  # epochs
     settings: Mapping[str, Any] = field(default_factory=dict)  # becomes `Config.settings`
     reasons: Mapping[str, str] = field(default_factory=dict)  # by field: {"size": "the smallest objects are 20 pixels"}
+
+    def but(self, why: str, **changes: Any) -> Recipe:
+        """This recipe with some fields changed, for one reason."""
+        return replace(self, **changes, reasons={**self.reasons, **dict.fromkeys(changes, why)})
 
 
 @dataclass(frozen=True)

@@ -46,6 +46,36 @@ class Evaluation:
     def json(self) -> dict[str, Any]:
         return plain(self)
 
+    def headline(self) -> str:
+        """The metrics with their intervals, and the trivial guess to hold them against."""
+        width = max(map(len, self.metrics))
+        lines = [f"{_SPLITS.get(self.split, 'All')} pictures: {self.images:,}"]
+        for name, value in self.metrics.items():
+            line = f"  {name:<{width}} {value:7.3f}"
+            if name in self.intervals:
+                line += "   95% interval {:.3f} to {:.3f}".format(*self.intervals[name])
+            lines.append(line + (f"   guess {self.guess_metrics[name]:.3f}" if name in self.guess_metrics else ""))
+        return "\n".join([*lines, f"  The guess is {self.guess}.", *(f"  {note}" for note in self.notes)])
+
+    def __str__(self) -> str:
+        columns = list(dict.fromkeys(column for figures in self.per_name.values() for column in figures))
+        rows = [["", *columns]]
+        rows += [[name, *(_cell(figures.get(c)) for c in columns)] for name, figures in self.per_name.items()]
+        first, *widths = (max(map(len, column)) for column in zip(*rows, strict=True))
+        table = ["  " + "  ".join([name.ljust(first), *map(str.rjust, cells, widths)]) for name, *cells in rows]
+        worst = [f"  {mistake.image}: {mistake.message}" for mistake in self.worst[:5]]
+        parts = [[self.headline()], table if columns else [], ["Worst pictures:", *worst] if worst else []]
+        return "\n\n".join("\n".join(part) for part in parts if part)
+
+
+_SPLITS = {"train": "Training", "val": "Validation", "test": "Test"}
+
+
+def _cell(value: float | None) -> str:
+    if value is None or np.isnan(value):
+        return "-"
+    return str(value) if isinstance(value, int | np.integer) else f"{value:.3f}"
+
 
 class Scorer(ABC):
     """Samples come in the order of the predictions, with their labels in pixels of the original picture.

@@ -1,0 +1,27 @@
+"""`convolva eval`."""
+
+import json
+from typing import Annotated
+
+import typer
+
+from convolva.cli.options import Data, Device, Json, ModelName, Precision, Weights
+from convolva.console import printable
+
+
+def eval(
+    model: ModelName,
+    data: Data,
+    split: Annotated[
+        str | None, typer.Option(metavar="NAME", help="train, val, test or all. [default: test, else val, else all]")
+    ] = None,
+    as_json: Json = False,
+    precision: Precision = "fast",
+    device: Device = "cpu",
+    weights: Weights = None,
+) -> None:
+    """Score a model on labelled pictures."""
+    from convolva.model import load
+
+    evaluation = load(model, precision=precision, device=device, weights=weights).evaluate(data, split)
+    print(json.dumps(evaluation.json()) if as_json else printable(str(evaluation)))

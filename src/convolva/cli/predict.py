@@ -1,0 +1,53 @@
+"""`convolva predict`."""
+
+from __future__ import annotations
+
+import json
+import sys
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from convolva.cli.options import Device, Json, ModelName, Precision, Weights
+from convolva.console import note, printable, progress
+
+
+def predict(
+    model: ModelName,
+    images: Annotated[list[str], typer.Argument(metavar="IMAGE_OR_FOLDER...", help="Folders are searched in depth.")],
+    as_json: Json = False,
+    csv: Annotated[Path | None, typer.Option(metavar="FILE", help="Also write the answers as a table.")] = None,
+    draw: Annotated[Path | None, typer.Option(metavar="DIR", help="Also draw each answer on its picture.")] = None,
+    threshold: Annotated[
+        float | None, typer.Option(metavar="T", help="The lowest score to report. [default: the model's own]")
+    ] = None,
+    precision: Precision = "fast",
+    device: Device = "cpu",
+    weights: Weights = None,
+) -> None:
+    """Answer for each picture, a line each."""
+    from convolva.model import Failure, load
+    from convolva.model.outputs import drawings, table
+    from convolva.model.predictor import picture_paths
+
+    predictor = load(model, precision=precision, device=device, weights=weights)
+    paths = [path for image in images for path in picture_paths(image)]
+    failures = 0
+    with ExitStack() as stack:
+        results = predictor.stream(paths, threshold)
+        writers = [stack.enter_context(drawings(draw, paths))] if draw else []
+        writers += [stack.enter_context(table(csv, predictor.decoder.columns))] if csv else []
+        # On a terminal the answers themselves show the progress.
+        watched = sys.stdout.isatty()
+        advance = stack.enter_context(progress("Predicting", len(paths), show=len(paths) > 1 and not watched))
+        for result in results:
+            print(json.dumps(result.json()) if as_json else printable(f"{result.image}: {result.describe()}"))
+            failures += isinstance(result, Failure)
+            for write in writers:
+                write(result)
+            advance(1)
+    if failures:
+        note(f"error: {failures} of {len(paths)} pictures could not be read")
+        raise typer.Exit(2)

@@ -1,0 +1,45 @@
+"""Where a run writes: never inside the data, and never over anything unless the user says so."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from itertools import count, takewhile
+from pathlib import Path
+
+from convolva.errors import InputError
+from convolva.model import folder
+from convolva.training import checkpoint
+from convolva.training.history import METRICS
+
+_OURS = (folder.CONFIG, folder.WEIGHTS, folder.RECORD, folder.REPORT, METRICS, checkpoint.NAME)
+
+
+def default_destination(data: Path, reuse: bool) -> Path:
+    """`photos-model` for `photos`, then `photos-model-2`. With `reuse`, the latest of those that exists."""
+    data = data.resolve()
+    here = data.parent if Path.cwd().is_relative_to(data) else Path()
+    name = data.name if data.is_dir() else data.stem
+
+    def numbered(number: int) -> Path:
+        return here / (f"{name}-model" + (f"-{number}" if number > 1 else ""))
+
+    taken = len(list(takewhile(Path.exists, map(numbered, count(1)))))
+    return numbered(max(taken, 1) if reuse else taken + 1)
+
+
+def check_destination(out: Path, sources: Iterable[Path], *, resume: bool, overwrite: bool) -> None:
+    for source in sources:
+        if source.is_dir() and out.resolve().is_relative_to(source.resolve()):
+            raise InputError(
+                f"{out} is inside the data, {source}, which training leaves as it is. Choose another --out."
+            )
+    if out.exists() and not out.is_dir():
+        raise InputError(f"{out} is a file, and a model is a folder. Choose another --out.")
+    unfinished = (out / checkpoint.NAME).exists()
+    if overwrite or (resume and (unfinished or folder.is_finished(out))):
+        return
+    if unfinished:
+        raise InputError(f"{out} holds an unfinished run. Go on with --resume, or start again with --overwrite.")
+    if present := [name for name in _OURS if (out / name).exists()]:
+        what = "a finished model" if folder.WEIGHTS in present and folder.CONFIG in present else ", ".join(present)
+        raise InputError(f"{out} already holds {what}. Choose another --out, or replace it with --overwrite.")

@@ -1,0 +1,52 @@
+"""The files of a model folder. None of them holds code, and nothing is unpickled."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from convolva.atomic import write_together
+from convolva.errors import InputError
+from convolva.tasks.config import Config
+
+FORMAT = 1
+
+CONFIG = "config.json"  # written last: a folder that has it is finished
+WEIGHTS = "weights.safetensors"
+RECORD = "training.json"
+REPORT = "report.html"
+
+
+def is_finished(folder: Path) -> bool:
+    return (folder / CONFIG).is_file()
+
+
+def read(folder: Path) -> tuple[Config, bytes]:
+    try:
+        fields = json.loads((folder / CONFIG).read_bytes())
+        if fields["format"] > FORMAT:
+            raise InputError(f"{folder} was written by a later release of Convolva. Upgrade to load it.")
+        return Config.from_json(fields), (folder / WEIGHTS).read_bytes()
+    except InputError:
+        raise
+    except OSError as error:
+        raise InputError(
+            f"{error.filename}: {error.strerror}. Give a folder that `convolva train` has finished writing; "
+            "--resume finishes a run that was stopped."
+        ) from error
+    except (ValueError, KeyError, TypeError) as error:
+        raise InputError(
+            f"{folder / CONFIG} is damaged, or is not Convolva's ({type(error).__name__}: {error}). "
+            "Copy the model again, or train it again."
+        ) from error
+
+
+def write(folder: Path, config: Config, weights: bytes, others: Mapping[str, bytes]) -> None:
+    files = {**others, WEIGHTS: weights, CONFIG: as_json({"format": FORMAT, **config.to_json()})}
+    write_together({folder / name: content for name, content in files.items()}, seal=folder / CONFIG)
+
+
+def as_json(fields: Mapping[str, Any]) -> bytes:
+    return json.dumps(fields, indent=2).encode() + b"\n"

@@ -1,0 +1,93 @@
+"""Answers written to files: as a table, and drawn on their pictures."""
+
+from __future__ import annotations
+
+import csv
+import os
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
+from pathlib import Path
+
+from PIL import Image
+
+from convolva.data.images import read_image
+from convolva.errors import InputError
+from convolva.kernels.openmp import thread_count
+from convolva.model.predictor import Failure
+from convolva.tasks.decoder import Result, plain
+
+Writer = Callable[[Result], None]
+
+_FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "\n")
+
+
+@contextmanager
+def table(path: Path, columns: Sequence[str]) -> Iterator[Writer]:
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        # Without the byte-order mark, Excel misreads every name that is not ASCII.
+        file = path.open("w", encoding="utf-8-sig", errors="backslashreplace", newline="")
+    except OSError as error:
+        raise InputError(f"{path} cannot be written: {error.strerror}. Choose another --csv.") from error
+    header = ["image", *columns, "error"]
+
+    def write(result: Result) -> None:
+        for row in result.rows() or [{}]:
+            cells = plain({"image": result.image, **row})
+            rows.writerow(_inert(cells.get(column)) for column in header)
+
+    with file:
+        rows = csv.writer(file)
+        rows.writerow(map(_inert, header))
+        yield write
+
+
+def _inert(cell: object) -> object:
+    """A spreadsheet runs text that looks like a formula, unless an apostrophe comes first."""
+    risky = isinstance(cell, str) and (cell.startswith(_FORMULA_STARTS) or cell.lstrip().startswith(_FORMULA_STARTS))
+    return f"'{cell}" if risky else cell
+
+
+def mirrored_paths(folder: Path, images: Sequence[str]) -> dict[str, Path]:
+    """Where in `folder` to write a picture for each of these: laid out as they are, and never over one of them."""
+    sources = {image: Path(os.path.abspath(image)) for image in images}  # noqa: PTH100 (links keep their names)
+    root = os.path.commonpath([source.parent for source in sources.values()])
+    originals = {source.resolve() for source in sources.values()}
+    targets = {}
+    for image, source in sources.items():
+        # Any other suffix stays in the name, so that a.tif and a.bmp do not meet.
+        name = source.name if source.suffix.lower() in (".jpg", ".jpeg", ".png") else f"{source.name}.png"
+        targets[image] = target = folder / source.relative_to(root).with_name(name)
+        if target.resolve() in originals:
+            raise InputError(f"Drawing into {folder} would overwrite the picture {target}. Choose another folder.")
+    return targets
+
+
+@contextmanager
+def drawings(folder: Path, images: Sequence[str]) -> Iterator[Writer]:
+    targets, cores = mirrored_paths(folder, images), thread_count()
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise InputError(f"{folder} cannot be created: {error.strerror}. Choose another folder.") from error
+
+    def draw(result: Result) -> None:
+        picture, target = Image.fromarray(read_image(result.image)), targets[result.image]
+        result.draw(picture)
+        target.parent.mkdir(parents=True, exist_ok=True)
+        picture.save(target, quality=90, compress_level=1)
+
+    pending: deque[Future[None]] = deque()
+
+    def write(result: Result) -> None:
+        if not isinstance(result, Failure):
+            pending.append(pool.submit(draw, result))
+        if len(pending) > cores:
+            pending.popleft().result()
+
+    with ThreadPoolExecutor(cores) as pool:
+        yield write
+        for drawing in pending:
+            drawing.result()

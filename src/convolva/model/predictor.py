@@ -1,0 +1,213 @@
+"""A model in use. With a warm cache, nothing here imports PyTorch."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from PIL import Image
+
+from convolva import tasks
+from convolva.backend import Backend, Forward
+from convolva.console import progress
+from convolva.data.files import find_images
+from convolva.data.images import ImageSource, UnreadableImage
+from convolva.errors import InputError
+from convolva.inference import batch_size, gather, in_batches
+from convolva.model import folder
+from convolva.tasks.config import Config
+from convolva.tasks.decoder import Predictions, Result
+
+if TYPE_CHECKING:
+    from convolva.data.store import Store
+    from convolva.tasks.network import TaskNetwork
+    from convolva.tasks.scorer import Evaluation
+
+
+@dataclass(frozen=True)
+class Failure(Result):
+    """In place of the answer for a picture that could not be read."""
+
+    error: str
+
+    def describe(self) -> str:
+        return f"error: {self.error}"
+
+    def rows(self) -> list[dict[str, str | float]]:
+        return [{"error": self.error}]
+
+    def draw(self, picture: Image.Image) -> None:
+        raise InputError(f"{self.image}: {self.error}")
+
+
+def load(
+    model: str | os.PathLike[str],
+    *,
+    precision: str = "fast",
+    device: str = "cpu",
+    weights: str | os.PathLike[str] | None = None,
+) -> Model:
+    """Open a folder that `train` wrote, or a pretrained network by its name.
+
+        convolva.load("resnet18").predict("cat.jpg")[0].label
+
+    `weights` is a file to use for a pretrained network, in place of a download.
+    """
+    backend, path = Backend.choose(device, precision), Path(model).expanduser()
+    if path.is_dir() or not isinstance(model, str):
+        if weights:
+            raise InputError(f"{path} has weights of its own. --weights goes with a pretrained name, such as resnet18.")
+        return Model.from_weights(*folder.read(path), backend, path)
+    from convolva.tasks.classify.imagenet import pretrained_config
+
+    try:
+        config = pretrained_config(model)
+    except InputError as error:
+        raise InputError(f"{model} is not a folder that `train` wrote, nor a pretrained network. {error}") from error
+    try:
+        identity = _digest(Path(weights).expanduser().read_bytes()) if weights else str(config.pretrained)
+    except OSError as error:
+        raise InputError(f"{weights}: {error.strerror}. Give the path of a weights file.") from error
+    return Model(config, lambda: tasks.learner(config.task).build(config, True, weights), identity, backend)
+
+
+class Model:
+    """What `train` and `load` return. Several threads may use one at once."""
+
+    def __init__(self, config: Config, build: Callable[[], TaskNetwork], identity: str, backend: Backend) -> None:
+        """`identity` names the weights of the network that `build` makes."""
+        self.config, self.backend = config, backend
+        self.decoder = tasks.decoder(config.task)(config)
+        self._build = build
+        self._key = _digest(repr((identity, config.task, config.network, config.settings)).encode())
+        self._forward: Forward | None = None
+        self._lock = threading.Lock()
+
+    @classmethod
+    def from_weights(cls, config: Config, weights: bytes, backend: Backend, path: Path = Path()) -> Model:
+        """`weights` is the content of a safetensors file, and `path` the folder to name if it is damaged."""
+
+        def build() -> TaskNetwork:
+            import safetensors.torch
+
+            network = tasks.learner(config.task).build(config)
+            try:
+                network.load_state_dict(safetensors.torch.load(weights), assign=True)
+            except (safetensors.SafetensorError, RuntimeError) as error:
+                raise InputError(
+                    f"{path / folder.WEIGHTS} is damaged, or does not belong with its {folder.CONFIG}. "
+                    "Copy the model again, or train it again."
+                ) from error
+            return network
+
+        return cls(config, build, _digest(weights), backend)
+
+    def __repr__(self) -> str:
+        return f"<Model: {self.config.task}, {self.config.network}, {len(self.config.names)} names>"
+
+    @cached_property
+    def module(self) -> TaskNetwork:
+        """A plain `torch.nn.Module` in eval mode, from normalised pictures to raw maps: a copy, yours to change."""
+        return self._build().eval()
+
+    def predict(self, images: ImageSource | Iterable[ImageSource], threshold: float | None = None) -> list[Any]:
+        """A typed result for each picture, in order: a `Failure` for one that cannot be read.
+
+            for result in model.predict(["a.jpg", "more/", pil_image, rgb_array]):
+                print(result.image, result.label)
+
+        A folder stands for the pictures below it, sorted by path.
+        """
+        return list(self.stream(images, threshold))
+
+    def stream(self, images: ImageSource | Iterable[ImageSource], threshold: float | None = None) -> Iterator[Any]:
+        """`predict`, giving each result when it is ready, in memory that does not grow with their number."""
+        if threshold is not None and not 0 <= threshold <= 1:
+            raise InputError(f"--threshold is a score from 0 to 1, not {threshold:g}.")
+        self.warm_up()
+
+        def work(batch: list[tuple[str, ImageSource]], threads: int | None) -> list[Result]:
+            loaded = [self._load(name, source) for name, source in batch]
+            readable = [one for one in loaded if not isinstance(one, Failure)]
+            if not readable:
+                return [one for one in loaded if isinstance(one, Failure)]
+            names, pixels, placements = zip(*readable, strict=True)
+            arrays = self.decoder.decode(np, self.maps(np.stack(pixels), threads))
+            results = iter(Predictions(self.decoder, names, arrays, placements).results(threshold))
+            return [one if isinstance(one, Failure) else next(results) for one in loaded]
+
+        batches = in_batches(work, _named(images), batch_size(self.config, self.backend))
+        return (result for results in batches for result in results)
+
+    def maps(self, pixels: np.ndarray, threads: int | None = None) -> list[np.ndarray]:
+        """The network's raw output for pictures that `config.resize` has loaded, stacked."""
+        return self.warm_up()(pixels, threads)
+
+    def warm_up(self) -> Forward:
+        """Compile the network, or fetch it from the cache, now and not at the first picture."""
+        with self._lock:
+            if self._forward is None:
+                self._forward = self.backend.forward(lambda: self._build().eval(), self.config, self._key)
+            return self._forward
+
+    def evaluate(self, data: str | os.PathLike[str], split: str | None = None) -> Evaluation:
+        """Score labelled pictures: the named split, else the test split, else the validation split, else all."""
+        from convolva.data.checks import show_findings
+        from convolva.data.formats import read_dataset
+        from convolva.data.prepare import prepare_scoring
+
+        dataset = read_dataset(Path(data).expanduser())
+        dataset = tasks.scorer(tasks.choose(dataset, self.config.task)).prepare(dataset)
+        self.warm_up()
+        with progress("Reading pictures", len(dataset.samples)) as advance:
+            scoring = prepare_scoring(dataset, self.config.resize, split, advance)
+        show_findings(scoring.findings)
+        evaluation = self.score(scoring.store, scoring.indices, scoring.split)
+        left_out = len(scoring.store) - len(scoring.indices)
+        notes = [f"Left out of the score, as copies of pictures in an earlier split: {left_out}."] if left_out else []
+        return replace(evaluation, notes=[*evaluation.notes, *notes])
+
+    def score(self, store: Store, indices: np.ndarray, split: str) -> Evaluation:
+        """`evaluate`, for pictures that are decoded already."""
+        scorer, samples = tasks.scorer(self.config.task)(self.config), [store.samples[index] for index in indices]
+        return replace(scorer.evaluate(self.predictions(store, indices), samples), split=split)
+
+    def predictions(self, store: Store, indices: np.ndarray) -> Predictions:
+        batches = in_batches(
+            lambda batch, threads: self.maps(store.take(batch), threads), indices, batch_size(self.config, self.backend)
+        )
+        return gather(self.config, store, indices, batches)
+
+    def _load(self, name: str, source: ImageSource) -> Any:
+        try:
+            return name, *self.config.resize.load(source)
+        except UnreadableImage as error:
+            return Failure(name, error.reason)
+
+
+def picture_paths(path: str | os.PathLike[str]) -> list[str]:
+    """The pictures below a folder, or else the path as it was typed."""
+    return [os.fspath(picture) for picture in (find_images(path) if Path(path).is_dir() else [path])]
+
+
+def _named(images: ImageSource | Iterable[ImageSource]) -> Iterator[tuple[str, ImageSource]]:
+    """Each picture with its path, or else its place in the input."""
+    stacked = isinstance(images, np.ndarray) and images.ndim == 4
+    several = stacked or (isinstance(images, Iterable) and not isinstance(images, str | bytes | np.ndarray))
+    sources: Any = images if several else [images]
+    for position, source in enumerate(sources):
+        if isinstance(source, str | os.PathLike):
+            yield from ((path, path) for path in picture_paths(source))
+        else:
+            yield f"#{position}", source
+
+
+def _digest(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()

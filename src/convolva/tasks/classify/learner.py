@@ -1,0 +1,80 @@
+"""The head and the loss of a classifier."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from torch import Tensor
+from torch.nn import functional
+
+from convolva.errors import InputError
+from convolva.tasks.classify import recipes
+from convolva.tasks.classify.decoder import TOP
+from convolva.tasks.classify.labels import class_indices, label_matrix
+from convolva.tasks.learner import Learner
+from convolva.tasks.network import DenseHead
+
+if TYPE_CHECKING:
+    from convolva import nets
+    from convolva.data.augment import Warp
+    from convolva.data.records import Dataset, Sample
+    from convolva.data.resize import Placement
+    from convolva.data.survey import Survey
+    from convolva.tasks.config import Config
+    from convolva.tasks.recipe import Recipe
+
+
+class ClassifyLearner(Learner):
+    losses = ("cross-entropy",)
+    extras = ("dropout", "label_smoothing", "balance")
+
+    def __init__(self, config: Config, recipe: Recipe, dataset: Dataset) -> None:
+        super().__init__(config, recipe, dataset)
+        self.multi_label = config.settings["multi_label"]
+        counts = recipes.class_sizes(dataset)
+        if not self.multi_label and np.count_nonzero(counts) < 2:
+            raise InputError(
+                f"{dataset.source}: every readable training picture is of the class {config.names[counts.argmax()]}, "
+                "and a classifier needs two classes or more. Give each class a folder of its own, side by side."
+            )
+        self.weights = np.ones(len(counts), np.float32)
+        if recipe.balance:
+            # Each class weighs as much as any other, or each label's pictures as much as the rest.
+            total = len(dataset.samples)
+            share = np.maximum(total - counts, 1) if self.multi_label else total / np.count_nonzero(counts)
+            self.weights[:] = share / np.maximum(counts, 1)
+
+    @staticmethod
+    def propose(dataset: Dataset, survey: Survey, asked: Mapping[str, Any]) -> Recipe:
+        return recipes.propose(dataset, survey, asked)
+
+    def revise(self, metrics: Mapping[str, float]) -> Recipe:
+        return recipes.revise(self.recipe, metrics)
+
+    @staticmethod
+    def head(config: Config, backbone: nets.Network) -> DenseHead:
+        return DenseHead(len(backbone.stages) - 1, backbone.pool, backbone.classifier)
+
+    def targets(self, samples: Sequence[Sample], placements: Sequence[Placement], warp: Warp) -> dict[str, np.ndarray]:
+        if self.multi_label:
+            labels = label_matrix(samples, self.config.names)
+            return {"labels": labels.astype(np.float32), "weights": np.where(labels, self.weights, np.float32(1))}
+        classes = class_indices(samples, self.config.names)
+        return {"classes": classes, "weights": self.weights[classes]}
+
+    def loss(self, maps: Sequence[Tensor], targets: Mapping[str, Tensor]) -> Tensor:
+        logits, smoothing = maps[0], self.recipe.label_smoothing
+        if self.multi_label:
+            wanted = targets["labels"] * (1 - smoothing) + smoothing / 2
+            total = functional.binary_cross_entropy_with_logits(logits, wanted, targets["weights"], reduction="sum")
+            return total / len(logits)
+        losses = functional.cross_entropy(logits, targets["classes"], reduction="none", label_smoothing=smoothing)
+        return (losses * targets["weights"]).mean()
+
+    def tally(self, maps: Sequence[Tensor], targets: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        if self.multi_label:
+            return {}
+        right = maps[0].topk(min(TOP, maps[0].shape[1])).indices == targets["classes"][:, None]
+        return {"accuracy": right[:, 0].float().mean(), "top5": right.any(1).float().mean()}

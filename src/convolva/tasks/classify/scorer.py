@@ -1,0 +1,193 @@
+"""How good a classifier is.
+
+The metrics are a few lines of NumPy each, checked against scikit-learn's, which take a second to import.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from convolva.errors import InputError
+from convolva.tasks.classify.decoder import TOP
+from convolva.tasks.classify.labels import UNKNOWN, class_indices, label_matrix
+from convolva.tasks.scorer import WORST, Evaluation, Mistake, Scorer, bootstrap_interval, proportion_interval
+
+if TYPE_CHECKING:
+    from convolva.data.records import Sample
+    from convolva.tasks.config import Config
+    from convolva.tasks.decoder import Predictions
+
+_THRESHOLDS = sorted(np.arange(1, 20) / 20, key=lambda threshold: abs(threshold - 0.5))
+
+
+class ClassifyScorer(Scorer):
+    def metrics(self, predictions: Predictions, samples: Sequence[Sample]) -> dict[str, float]:
+        scores, names = predictions.arrays["scores"], self.config.names
+        if self.config.settings["multi_label"]:
+            return _label_metrics(scores, label_matrix(samples, names), self.config.threshold)
+        ranks = _ranks(scores, class_indices(samples, names))
+        return {"accuracy": float(np.mean(ranks == 0)), "top5": float(np.mean(ranks < TOP))}
+
+    def evaluate(self, predictions: Predictions, samples: Sequence[Sample]) -> Evaluation:
+        given = {label for sample in samples for label in sample.labels}
+        unknown = sorted(given - set(self.config.names))
+        if unknown and len(unknown) == len(given):
+            raise InputError(
+                f"The model knows none of these pictures' classes ({_some(unknown)}). "
+                f"Name them as the model does ({_some(self.config.names)})."
+            )
+        if self.config.settings["multi_label"]:
+            evaluation, fate = self._evaluate_labels(predictions.arrays["scores"], samples), "are not scored"
+        else:
+            evaluation, fate = self._evaluate_classes(predictions.arrays["scores"], samples), "count as wrong"
+        notes = [f"Classes that the model was not taught {fate}: {_some(unknown)}."] if unknown else []
+        return replace(evaluation, notes=notes)
+
+    def tune(self, predictions: Predictions, samples: Sequence[Sample]) -> Config:
+        if not self.config.settings["multi_label"]:
+            return replace(self.config, threshold=0.0)
+        scores, truth = predictions.arrays["scores"], label_matrix(samples, self.config.names)
+        best = max(_THRESHOLDS, key=lambda threshold: _f1(scores >= threshold, truth))
+        return replace(self.config, threshold=float(best))
+
+    def _evaluate_classes(self, scores: np.ndarray, samples: Sequence[Sample]) -> Evaluation:
+        if several := next((sample for sample in samples if len(sample.labels) != 1), None):
+            raise InputError(
+                f"{several.name} has {len(several.labels)} labels, and this model gives each picture one class. "
+                "Evaluate it on pictures with one label each."
+            )
+        names, count = self.config.names, len(samples)
+        truth, chosen = class_indices(samples, names), scores.argmax(1)
+        ranks = _ranks(scores, truth)
+        hits = {"accuracy": int(np.sum(ranks == 0)), "top5": int(np.sum(ranks < TOP))}
+        members = np.unique([sample.labels[0] for sample in samples], return_inverse=True)[1]
+
+        def balanced_accuracy(rows: np.ndarray) -> float:
+            sizes, right = np.bincount(members[rows]), np.bincount(members[rows], ranks[rows] == 0)
+            return float(np.mean(right[sizes > 0] / sizes[sizes > 0]))
+
+        sizes = Counter(sample.labels[0] for sample in samples)
+        commonest, most = sizes.most_common(1)[0]
+        classes = np.arange(len(names))
+        rows = np.arange(count)
+        margins = scores[rows, chosen] - np.where(truth == UNKNOWN, 0, scores[rows, truth])
+        confused = Counter((sample.labels[0], names[index]) for sample, index in zip(samples, chosen, strict=True))
+        return Evaluation(
+            task=self.config.task,
+            images=count,
+            metrics={name: right / count for name, right in hits.items()}
+            | {"balanced_accuracy": balanced_accuracy(rows)},
+            intervals={name: proportion_interval(right, count) for name, right in hits.items()}
+            | {"balanced_accuracy": bootstrap_interval(balanced_accuracy, count)},
+            per_name=_per_name(names, chosen[:, None] == classes, truth[:, None] == classes),
+            guess=f"always the commonest class, {commonest}",
+            guess_metrics={"accuracy": most / count, "balanced_accuracy": 1 / len(sizes)},
+            worst=[
+                Mistake(
+                    samples[row].name,
+                    float(margins[row]),
+                    f"{samples[row].labels[0]}, taken for {names[chosen[row]]} ({scores[row, chosen[row]]:.0%})",
+                )
+                for row in _worst(margins, ranks > 0)
+            ],
+            # Only the cells that are not zero: 1,000 classes would have a million.
+            details={
+                "confusion": [{"label": a, "predicted": b, "images": n} for (a, b), n in sorted(confused.items())]
+            },
+        )
+
+    def _evaluate_labels(self, scores: np.ndarray, samples: Sequence[Sample]) -> Evaluation:
+        names, count, threshold = np.array(self.config.names), len(samples), self.config.threshold
+        truth, given = label_matrix(samples, self.config.names), scores >= threshold
+        exact = (given == truth).all(1)
+        hits, claims = (given & truth).sum(1), given.sum(1) + truth.sum(1)
+        frequencies = np.broadcast_to(truth.mean(0), truth.shape)
+        precisions = _average_precisions(scores, truth)
+        errors = np.abs(scores - truth).max(1)
+
+        def mistake(row: int) -> Mistake:
+            wrong = {"missed": names[truth[row] & ~given[row]], "added": names[given[row] & ~truth[row]]}
+            message = "; ".join(f"{verb} {_some(labels)}" for verb, labels in wrong.items() if len(labels))
+            return Mistake(samples[row].name, float(errors[row]), message)
+
+        return Evaluation(
+            task=self.config.task,
+            images=count,
+            metrics=_label_metrics(scores, truth, threshold),
+            intervals={
+                "mAP": bootstrap_interval(lambda rows: _mean_precision(scores[rows], truth[rows]), count, rounds=50),
+                "f1": bootstrap_interval(lambda rows: 2 * hits[rows].sum() / max(claims[rows].sum(), 1), count),
+                "exact_match": proportion_interval(int(exact.sum()), count),
+            },
+            per_name={
+                name: figures | {"average_precision": precisions[self.config.names.index(name)]}
+                for name, figures in _per_name(self.config.names, given, truth).items()
+            },
+            guess="always the labels that most pictures have",
+            guess_metrics=_label_metrics(frequencies, truth, 0.5),
+            worst=[mistake(row) for row in _worst(errors, ~exact)],
+        )
+
+
+def _ranks(scores: np.ndarray, truth: np.ndarray) -> np.ndarray:
+    """How many classes come before the right one. Ties go to the first, as they do in a prediction."""
+    right = scores[np.arange(len(truth)), truth][:, None]
+    before = (scores > right) | ((scores == right) & (np.arange(scores.shape[1]) < truth[:, None]))
+    return np.where((truth == UNKNOWN) | np.isnan(right[:, 0]), np.inf, before.sum(1))
+
+
+def _label_metrics(scores: np.ndarray, truth: np.ndarray, threshold: float) -> dict[str, float]:
+    given = scores >= threshold
+    return {
+        "mAP": _mean_precision(scores, truth),
+        "f1": _f1(given, truth),
+        "exact_match": float((given == truth).all(1).mean()),
+    }
+
+
+def _f1(given: np.ndarray, truth: np.ndarray) -> float:
+    return float(2 * (given & truth).sum() / max(given.sum() + truth.sum(), 1))
+
+
+def _mean_precision(scores: np.ndarray, truth: np.ndarray) -> float:
+    """Over the labels that some picture has."""
+    return float(np.nanmean(_average_precisions(scores, truth))) if truth.any() else 0.0
+
+
+def _average_precisions(scores: np.ndarray, truth: np.ndarray) -> list[float]:
+    """For each label, the mean precision at the scores of the pictures that have it."""
+    precisions = []
+    for column, has in zip(scores.T, truth.T, strict=True):
+        right = np.sort(column[has])
+        found = len(right) - np.searchsorted(right, right)
+        claimed = len(column) - np.searchsorted(np.sort(column), right)
+        precisions.append(float(np.mean(found / claimed)) if len(right) else np.nan)
+    return precisions
+
+
+def _per_name(names: Sequence[str], given: np.ndarray, truth: np.ndarray) -> dict[str, dict[str, float]]:
+    counts = zip(names, (given & truth).sum(0).tolist(), given.sum(0).tolist(), truth.sum(0).tolist(), strict=True)
+    return {
+        name: {
+            "images": labelled,
+            "precision": right / claimed if claimed else np.nan,
+            "recall": right / labelled if labelled else np.nan,
+            "f1": 2 * right / (claimed + labelled),
+        }
+        for name, right, claimed, labelled in counts
+        if claimed or labelled
+    }
+
+
+def _worst(badness: np.ndarray, wrong: np.ndarray) -> list[int]:
+    order = np.argsort(-badness, kind="stable")
+    return order[wrong[order]][:WORST].tolist()
+
+
+def _some(names: Sequence[str] | np.ndarray, most: int = 5) -> str:
+    return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")

@@ -1,0 +1,93 @@
+"""Solving for a dense layer on fixed features. The problem is convex, so it needs no learning rate and no epochs."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+Loss = Callable[[list[Tensor], Mapping[str, Tensor]], Tensor]
+
+# The variance of a Gaussian prior on each weight, for features of variance 1. From the strongest pull to the weakest.
+PRIORS = (0.001, 0.003, 0.01, 0.03, 0.1, 0.3, 1.0, 3.0, 10.0)
+USUAL_PRIOR = 0.03
+
+
+@dataclass(frozen=True)
+class Examples:
+    features: Tensor
+    targets: Mapping[str, Tensor]
+
+    def __len__(self) -> int:
+        return len(self.features)
+
+    def __getitem__(self, rows: slice | np.ndarray) -> Examples:
+        return Examples(self.features[rows], {name: target[rows] for name, target in self.targets.items()})
+
+
+@dataclass(frozen=True)
+class Solution:
+    prior: float
+    coefficients: Tensor  # a row for each output: its weights, then its bias
+
+    def outputs(self, features: Tensor) -> Tensor:
+        return nn.functional.linear(features, self.coefficients[:, :-1], self.coefficients[:, -1])
+
+
+class DenseSolver:
+    """`examples` are standardised in place, and their first `taught` are the training split."""
+
+    def __init__(self, examples: Examples, taught: int, outputs: int, loss: Loss) -> None:
+        self._loss, self._outputs, self._all = loss, outputs, examples
+        self.train, self.val = examples[:taught], examples[taught:]
+        variance, self._mean = torch.var_mean(self.train.features, 0, correction=0)
+        # One scale for all: evening them out would lift nearly dead features to the level of telling ones.
+        self._spread = variance.mean().sqrt().item() or 1.0
+        examples.features.sub_(self._mean).div_(self._spread)
+
+    def choose(self) -> Solution:
+        """Weaken the prior for as long as the validation loss falls."""
+        best = Solution(USUAL_PRIOR, torch.zeros(self._outputs, len(self._mean) + 1))
+        if not len(self.val):
+            return self._solve(self.train, best.prior, best)
+        lowest = np.inf
+        for prior in PRIORS:
+            solution = self._solve(self.train, prior, best)
+            loss = self.loss(solution, self.val)
+            if not loss < lowest:
+                break
+            best, lowest = solution, loss
+        return best
+
+    def refit(self, solution: Solution) -> Solution:
+        """With the same prior, on the validation pictures too."""
+        return self._solve(self._all, solution.prior, solution)
+
+    def loss(self, solution: Solution, examples: Examples) -> float:
+        return self._loss([solution.outputs(examples.features)], examples.targets).item()
+
+    def install(self, solution: Solution, dense: nn.Linear) -> None:
+        """Write the solution into a layer that takes the features as the network gives them."""
+        weight = solution.coefficients[:, :-1] / self._spread
+        dense.load_state_dict({"weight": weight, "bias": solution.coefficients[:, -1] - weight @ self._mean})
+
+    def _solve(self, examples: Examples, prior: float, start: Solution) -> Solution:
+        # SciPy's L-BFGS, because PyTorch's would import the whole of its compiler.
+        from scipy.optimize import minimize
+
+        def unpack(flat: np.ndarray) -> Tensor:
+            return torch.from_numpy(flat).float().view_as(start.coefficients)
+
+        def objective(flat: np.ndarray) -> tuple[float, np.ndarray]:
+            coefficients = unpack(flat).requires_grad_()
+            with torch.enable_grad():
+                value = self._loss([Solution(prior, coefficients).outputs(examples.features)], examples.targets)
+                value = value + coefficients[:, :-1].square().sum() / (2 * prior * len(examples))
+            return value.item(), torch.autograd.grad(value, coefficients)[0].double().numpy().ravel()
+
+        flat = start.coefficients.double().numpy().ravel()
+        found = minimize(objective, flat, jac=True, method="L-BFGS-B", options={"maxiter": 300, "ftol": 1e-6})
+        return Solution(prior, unpack(found.x))

@@ -1,0 +1,110 @@
+"""Batches for the loop. Each is a function of the seed and its place in the run, so a resumed run gets the same."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from convolva.data.augment import Augmentation
+from convolva.data.rows import Rows
+from convolva.inference import batch_size, in_batches
+
+if TYPE_CHECKING:
+    from convolva.backend import Backend
+    from convolva.data.store import Store
+    from convolva.tasks.learner import Learner
+
+Seed = tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Batch:
+    inputs: Tensor
+    targets: Mapping[str, Tensor]
+
+
+@dataclass(frozen=True)
+class Pictures:
+    """Some of a store's pictures, augmented anew whenever they are taken."""
+
+    store: Store
+    indices: np.ndarray
+    learner: Learner
+    backend: Backend
+    augmentation: Augmentation
+
+    def __len__(self) -> int:
+        return len(self.indices)
+
+    def batch(self, positions: np.ndarray, epoch: int, seed: Seed) -> Batch:
+        pixels, targets = self.draw(positions, self.augmentation, seed)
+        return Batch(self.backend.normalise(pixels, self.learner.config), tensors(targets, self.backend.device))
+
+    def draw(
+        self, positions: Sequence[int] | np.ndarray, augmentation: Augmentation, seed: Seed
+    ) -> tuple[np.ndarray, dict[str, np.ndarray]]:
+        chosen = self.indices[positions]
+        warp = augmentation.draw(seed, len(chosen), self.learner.config.shape[1:])
+        samples, placements = [self.store.samples[i] for i in chosen], [self.store.placements[i] for i in chosen]
+        pixels = self.store.take(chosen)
+        pixels = pixels if augmentation == Augmentation() else warp.images(pixels)
+        return pixels, self.learner.targets(samples, placements, warp)
+
+
+class Activations:
+    """What the frozen stages make of a few variants of each picture, worked out once. The first is the picture."""
+
+    def __init__(
+        self, pictures: Pictures, frozen: nn.Module, views: int, seed: int, advance: Callable[[int], None]
+    ) -> None:
+        self._count, self._views, self._backend = len(pictures), views, pictures.backend
+        config = pictures.learner.config
+        forward = self._backend.forward(lambda: frozen, config)
+        half = self._backend.precision == "fast"
+
+        def work(positions: list[int], threads: int | None) -> dict[str, np.ndarray]:
+            augmentation = pictures.augmentation if view else Augmentation()
+            pixels, targets = pictures.draw(positions, augmentation, (seed, view, positions[0]))
+            maps = torch.from_numpy(forward(pixels, threads)[0]).movedim(1, -1)
+            return {_INPUTS: (maps.clamp_(-_LARGEST_HALF, _LARGEST_HALF).half() if half else maps).numpy(), **targets}
+
+        self._rows: dict[str, Rows] = {}
+        start = 0
+        for view in range(views):  # noqa: B007 (`work` reads it)
+            for arrays in in_batches(work, range(self._count), batch_size(config, self._backend)):
+                for name, array in arrays.items():
+                    if name not in self._rows:
+                        self._rows[name] = Rows(views * self._count, array.shape[1:], array.dtype)
+                    self._rows[name].write(start, array)
+                start += len(arrays[_INPUTS])
+                advance(len(arrays[_INPUTS]))
+
+    def __len__(self) -> int:
+        return self._count
+
+    def batch(self, positions: np.ndarray, epoch: int, seed: Seed) -> Batch:
+        # Staggered, so that every batch mixes the views.
+        rows = (positions + epoch) % self._views * self._count + positions
+        targets = tensors({name: kept.take(rows) for name, kept in self._rows.items()}, self._backend.device)
+        return Batch(targets.pop(_INPUTS).float().movedim(-1, 1), targets)
+
+
+_INPUTS = "frozen stages"
+_LARGEST_HALF = torch.finfo(torch.float16).max
+
+Feed = Pictures | Activations
+
+
+def tensors(arrays: Mapping[str, np.ndarray], device: torch.device) -> dict[str, Tensor]:
+    return {name: torch.from_numpy(array).to(device) for name, array in arrays.items()}
+
+
+def steps_per_epoch(count: int, batch: int, processes: int) -> int:
+    """Batches are evened out, so that none is a short remainder and every process gets two pictures or more."""
+    return max(1, min(math.ceil(count / batch), count // (2 * processes)))

@@ -1,0 +1,112 @@
+"""Getting ready to train: read the labels, settle the recipe, decode and split the pictures, build the network."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+
+from convolva import nets, tasks
+from convolva.console import progress
+from convolva.data.formats import read_dataset
+from convolva.data.prepare import Prepared, prepare
+from convolva.data.records import Dataset
+from convolva.data.resize import Resize
+from convolva.data.splits import with_validation
+from convolva.data.survey import survey
+from convolva.errors import InputError
+from convolva.tasks.config import Config
+from convolva.tasks.learner import Learner
+from convolva.tasks.network import DenseHead, TaskNetwork
+from convolva.training.choosing import choose_recipe, describe_network
+from convolva.training.options import Options
+
+_SAMPLED = 256  # pictures, to measure their mean and spread
+_STAND_INS = 2000
+
+
+@dataclass(frozen=True)
+class Lesson:
+    network: TaskNetwork
+    learner: Learner  # which holds the configuration and the recipe
+    pictures: Prepared
+
+    @property
+    def judged(self) -> np.ndarray:
+        """The validation pictures. Without any, some training pictures stand in."""
+        train, val = self.pictures.train, self.pictures.val
+        return val if len(val) else train[:: -(-len(train) // _STAND_INS)]
+
+    def fingerprint(self) -> str:
+        """Changes with the labels, the splits, the pictures' sizes or the recipe; not with where the files lie."""
+        store, learner = self.pictures.store, self.learner
+        digest = hashlib.sha256(repr((learner.config, replace(learner.recipe, reasons={}))).encode())
+        for index in [*self.pictures.train, *self.pictures.val]:
+            sample = store.samples[index]
+            facts = Path(sample.name).name, sample.labels, sample.boxes, sample.points, store.placements[index]
+            digest.update(repr(facts).encode())
+        return digest.hexdigest()
+
+
+def prepare_lesson(data: Path, options: Options, say: Callable[[str], None], show: bool) -> Lesson:
+    dataset = read_dataset(data)
+    if isinstance(options.val, str):
+        dataset = with_validation(dataset, read_dataset(Path(options.val)))
+    task = tasks.choose(dataset, options.task)
+    dataset, learner = tasks.scorer(task).prepare(dataset), tasks.learner(task)
+
+    # The test split steers nothing, the recipe included.
+    known = replace(dataset, samples=tuple(sample for sample in dataset.samples if sample.split != "test"))
+    if not known.samples:
+        raise InputError(f"{data} has test pictures only. Give the training pictures, or the folder that holds both.")
+    seen = survey(known.samples)
+    recipe = choose_recipe(learner, known, seen, options.asked())
+    say(f"Learning to {task} from {len(dataset.samples):,} pictures" + _names(dataset))
+    say("\n".join(describe_network(recipe)))
+
+    pretrained = recipe.transfer != "none"
+    resize = Resize(*recipe.size, recipe.fit, 1 if seen.grey and not pretrained else 3, seen.levels)
+    usual = nets.describe(recipe.model).weights or nets.Weights("", "")  # whose defaults are ImageNet's
+    source = {"source": usual.source, "licence": usual.licence}
+    if options.weights:
+        source = {"source": Path(options.weights).name, "licence": "unknown"}
+    config = Config(
+        task, recipe.model, dataset.names, resize, usual.mean, usual.std, settings=recipe.settings, pretrained=source
+    )
+    # Before the pictures are decoded, so that a mistake in the network or a failed download shows at once.
+    network = learner.build(config, pretrained, options.weights)
+    if isinstance(network.head, DenseHead):
+        network.head.dropout.p = recipe.dropout
+
+    share = None if isinstance(options.val, str) else options.val
+    if share is None and not any(sample.split == "val" for sample in dataset.samples):
+        share = recipe.validation
+    with progress("Reading pictures", len(dataset.samples), show=show) as advance:
+        pictures = prepare(dataset, resize, share, options.group, options.seed or 0, advance)
+    say(f"  {'split':<10} {len(pictures.train):,} train, {len(pictures.val):,} validation, {len(pictures.test):,} test")
+    if not pretrained:
+        config = _normalised_by(pictures, config)
+    taught = replace(dataset, samples=tuple(pictures.store.samples[index] for index in pictures.train))
+    return Lesson(network, learner(config, recipe, taught), pictures)
+
+
+def _names(dataset: Dataset) -> str:
+    shown = ", ".join(dataset.names[:12])
+    return f": {shown}" + (f" and {len(dataset.names) - 12:,} more" if len(dataset.names) > 12 else "")
+
+
+def _normalised_by(pictures: Prepared, config: Config) -> Config:
+    """With no pretrained weights to follow, the input is standardised by the training pictures themselves."""
+    sampled = pictures.train[:: -(-len(pictures.train) // _SAMPLED)]
+    channels = config.resize.channels
+    counts = np.zeros((channels, 256))
+    for index in sampled:
+        for channel, values in enumerate(pictures.store.take([index]).reshape(-1, channels).T):
+            counts[channel] += np.bincount(values, minlength=256)
+    levels, shares = np.arange(256) / 255, counts / counts.sum(1, keepdims=True)
+    mean = shares @ levels
+    std = np.sqrt(np.maximum(shares @ levels**2 - mean**2, 1 / 255**2))
+    return replace(config, mean=tuple(mean.round(4).tolist()), std=tuple(std.round(4).tolist()), pretrained=None)

@@ -1,0 +1,64 @@
+"""The processes that `torchrun` started. A lone process is a team of one."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import torch
+from torch import distributed, nn
+
+
+@dataclass(frozen=True)
+class Team:
+    rank: int = 0
+    size: int = 1
+
+    @property
+    def leads(self) -> bool:
+        """The leader alone validates, prints and writes."""
+        return self.rank == 0
+
+    def wrap(self, module: nn.Module) -> nn.Module:
+        return nn.parallel.DistributedDataParallel(module) if self.size > 1 else module
+
+    def total(self, values: Sequence[float]) -> list[float]:
+        """Each value summed over the team."""
+        if self.size == 1:
+            return list(values)
+        tensor = torch.tensor(values, dtype=torch.float64)
+        distributed.all_reduce(tensor)
+        return tensor.tolist()
+
+    def share(self, content: bytes) -> bytes:
+        """The leader's bytes, for everyone: the machines need no folder in common."""
+        if self.size == 1:
+            return content
+        (length,) = self.total([len(content) if self.leads else 0])
+        if not length:
+            return b""
+        tensor = torch.frombuffer(bytearray(content if self.leads else int(length)), dtype=torch.uint8)
+        distributed.broadcast(tensor, src=0)
+        return tensor.numpy().tobytes()
+
+
+def local_rank() -> int:
+    return int(os.environ.get("LOCAL_RANK", 0))
+
+
+@contextmanager
+def assembled() -> Iterator[Team]:
+    if "RANK" not in os.environ or int(os.environ.get("WORLD_SIZE", 1)) == 1:
+        yield Team()
+        return
+    ours = not distributed.is_initialized()
+    if ours:
+        nccl = torch.cuda.is_available() and distributed.is_nccl_available()
+        distributed.init_process_group("cpu:gloo,cuda:nccl" if nccl else "gloo")
+    try:
+        yield Team(distributed.get_rank(), distributed.get_world_size())
+    finally:
+        if ours:
+            distributed.destroy_process_group()
