@@ -1,0 +1,57 @@
+"""`convolva filter`."""
+
+from pathlib import Path
+from typing import Annotated, Literal
+
+import typer
+
+from convolva.console import note, printable
+from convolva.errors import InputError
+
+_KERNEL_HELP = (
+    "box, gaussian, sharpen, edge, vertical, horizontal, sobel, sobel_horizontal, identity, "
+    'or a matrix such as "1 0 -1; 1 0 -1; 1 0 -1".'
+)
+
+
+def filter(
+    image: Annotated[Path, typer.Argument(metavar="IMAGE", help="The picture to filter.")],
+    kernel: Annotated[str, typer.Option(metavar="NAME_OR_MATRIX", help=_KERNEL_HELP)],
+    out: Annotated[Path, typer.Option(metavar="FILE", help="A picture to write, or a .npy file for the exact values.")],
+    padding: Annotated[Literal["valid", "same"], typer.Option(help="`same` pads with zeros.")] = "same",
+    stride: Annotated[int, typer.Option(metavar="N", min=1, help="The step between positions.")] = 1,
+) -> None:
+    """Slide a kernel over a picture. Signed results show zero as mid-grey."""
+    import io
+
+    import numpy as np
+    from PIL import Image
+
+    from convolva.data.images import read_image
+    from convolva.filtering import parse_kernel, to_picture
+    from convolva.ops import correlate
+
+    weights, pixels = parse_kernel(kernel), read_image(image)
+    if out.exists() and out.samefile(image):
+        raise InputError(f"{out} is the picture being filtered. Give --out another name.")
+    grey = all(np.array_equal(pixels[..., 0], pixels[..., channel]) for channel in (1, 2))
+    values = correlate(pixels[..., 0] if grey else pixels.transpose(2, 0, 1), weights, padding, stride)
+
+    content = io.BytesIO()  # so that a failure to encode leaves an existing file alone
+    content.name = out.name
+    if out.suffix.lower() == ".npy":
+        np.save(content, values)
+    else:
+        shown, legend = to_picture(values if grey else values.transpose(1, 2, 0), weights)
+        try:
+            Image.fromarray(shown).save(content, quality=95, compress_level=1)
+        except (ValueError, KeyError, OSError) as error:
+            raise InputError(f"{out}: cannot write that kind of file. End the name in .png, .jpg or .npy.") from error
+        if legend:
+            note(legend)
+    try:
+        out.parent.mkdir(parents=True, exist_ok=True)
+        out.write_bytes(content.getbuffer())
+    except OSError as error:
+        raise InputError(f"{out}: {error.strerror}. Give --out a file that can be written.") from error
+    print(printable(f"{out}: {values.shape[-1]} x {values.shape[-2]} pixels"))
