@@ -16,6 +16,7 @@ COMMANDS = (
     "train",
     "predict",
     "eval",
+    "check",
     "filter",
 )
 

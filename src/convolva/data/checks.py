@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
+from convolva.console import note
 from convolva.data.records import Dataset, Finding, Sample, counted
 from convolva.data.splits import members_of
 
@@ -46,7 +47,9 @@ def check_classes(dataset: Dataset, samples: Sequence[Sample]) -> Iterator[Findi
     seen = sorted((count, name) for name, count in counts.items() if count)
     if seen and seen[-1][0] >= IMBALANCE * seen[0][0]:
         (fewest, rarest), (most, commonest) = seen[0], seen[-1]
-        message = f"{commonest} has {counted(most, noun)} and {rarest} only {fewest:,}; more of the rare ones would help"
+        message = (
+            f"{commonest} has {counted(most, noun)} and {rarest} only {fewest:,}; more of the rare ones would help"
+        )
         yield Finding("imbalance", message)
     if dataset.kind == "labels" and len(dataset.names) == 1:
         yield Finding("single-class", f"every picture is of {dataset.names[0]}; a classifier needs two classes or more")
@@ -55,4 +58,27 @@ def check_classes(dataset: Dataset, samples: Sequence[Sample]) -> Iterator[Findi
         spellings["".join(name.casefold().replace("_", " ").split())].append(name)
     for alike in spellings.values():
         if len(alike) > 1 and len(alike[0]) > 1:  # `a` and `A` are two letters to read
-            yield Finding("similar-names", f"{' and '.join(map(repr, alike))} are separate; if they are one, rename them")
+            yield Finding(
+                "similar-names", f"{' and '.join(map(repr, alike))} are separate; if they are one, rename them"
+            )
+
+
+def show_findings(findings: Sequence[Finding]) -> None:
+    """Warn on standard error."""
+    for line in summarise(findings):
+        note(line)
+
+
+def summarise(findings: Sequence[Finding], most: int = 3) -> list[str]:
+    """Lines to print, with at most `most` findings of each kind."""
+    kinds = defaultdict(list)
+    for finding in findings:
+        kinds[finding.kind].append(finding)
+    lines = []
+    for kind, found in kinds.items():
+        for finding in found[:most]:
+            unnamed = finding.files and finding.files[0] not in finding.message
+            lines.append(f"{kind}: {finding.message}" + (f", such as {finding.files[0]}" if unnamed else ""))
+        if len(found) > most:
+            lines.append(f"{kind}: and {len(found) - most:,} more, which `convolva check --json` lists")
+    return lines

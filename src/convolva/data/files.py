@@ -26,6 +26,10 @@ def is_image(path: Path) -> bool:
     return path.suffix.lower() in IMAGE_SUFFIXES
 
 
+def is_clutter(name: str) -> bool:
+    return name.startswith((".", "~$")) or name in _CLUTTER
+
+
 def walk(folder: Path, _above: frozenset[str] = frozenset()) -> Iterator[Path]:
     """Every file below a folder, sorted by path, without hidden files and the clutter that systems leave."""
     real = os.path.realpath(folder)
@@ -37,7 +41,7 @@ def walk(folder: Path, _above: frozenset[str] = frozenset()) -> Iterator[Path]:
     except OSError as error:
         raise InputError(f"{folder}: cannot list this folder ({error.strerror})") from error
     for entry in entries:
-        if entry.name.startswith((".", "~$")) or entry.name in _CLUTTER:
+        if is_clutter(entry.name):
             continue
         if entry.is_dir():
             yield from walk(folder / entry.name, _above | {real})

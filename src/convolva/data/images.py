@@ -126,7 +126,9 @@ def _header(image: Image.Image) -> Header:
 def _coarseness(image: Image.Image) -> float:
     if tables := getattr(image, "quantization", None):
         luma = tables[min(tables)]
-        return sum(sum(luma[row : row + 4]) for row in (0, 8, 16, 24)) / 16  # the low frequencies, which survive shrinking
+        return (
+            sum(sum(luma[row : row + 4]) for row in (0, 8, 16, 24)) / 16
+        )  # the low frequencies, which survive shrinking
     return _UNKNOWN_COARSENESS if image.format in ("WEBP", "AVIF", "HEIF", "GIF", "JPEG2000") else 0.0
 
 

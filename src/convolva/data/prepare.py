@@ -95,5 +95,7 @@ def prepare_scoring(
         leaked, leaks = find_leaks(both.samples, np.where(copies < len(store), copies, np.arange(len(both))))
     indices = np.flatnonzero(~leaked[: len(store)])
     if not len(indices):
-        raise InputError(f"{dataset.source}: every {chosen} picture is a copy of one used in training; none can be scored")
+        raise InputError(
+            f"{dataset.source}: every {chosen} picture is a copy of one used in training; none can be scored"
+        )
     return Scoring(store, indices, chosen, (*dataset.findings, *store.findings, *leaks))

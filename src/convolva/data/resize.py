@@ -74,7 +74,9 @@ class Resize:
 
     def decode(self, source: ImageSource, max_pixels: int = MAX_PIXELS) -> Decoded:
         """Decode a picture no larger than this resize needs it."""
-        return decode_image(source, lambda size: self.place(size.width, size.height).inner_size, self.levels, max_pixels)
+        return decode_image(
+            source, lambda size: self.place(size.width, size.height).inner_size, self.levels, max_pixels
+        )
 
     def pad(self, picture: Image.Image, placement: Placement) -> np.ndarray:
         """The input, from a picture that already has the placement's inner size."""

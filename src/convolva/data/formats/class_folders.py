@@ -1,0 +1,108 @@
+"""A folder for each class, with or without folders for the splits."""
+
+from __future__ import annotations
+
+import os
+from collections import Counter, defaultdict
+from pathlib import Path
+
+from convolva.data.files import is_clutter, is_image, split_mentioned, split_named
+from convolva.data.formats.collector import Collector
+from convolva.data.formats.tree import Tree, clean
+from convolva.data.records import Dataset, Sample, Split, counted
+from convolva.errors import InputError
+
+NAME = "class folders"
+
+Parts = tuple[str, ...]
+
+
+def find(tree: Tree) -> list[Path]:
+    return [file for file in tree.files if is_image(file)] if tree.is_folder else []
+
+
+def read(tree: Tree, pictures: list[Path]) -> Dataset:
+    depth = len(tree.folder.parts)
+    sizes = Counter(picture.parts[depth:-1] for picture in pictures)
+    places = _without_foreign_splits(_with_one_spelling(_places(sizes)))
+    if not places:
+        raise InputError(
+            f"{tree.source}: there are pictures here ({len(pictures):,}) but no labels. Put each class in a folder of its "
+            "own, or add labels as CSV, Pascal VOC, COCO, YOLO or DeepLabCut"
+        )
+    collector = Collector(tree, NAME)
+    for picture in pictures:
+        if place := places.get(picture.parts[depth:-1]):
+            collector.add(Sample(str(picture), picture, (place[1],), split=place[0]))
+    if others := [file for file in tree.files if not is_image(file) and file.parts[depth:-1] in places]:
+        collector.note("skipped", f"left out for not being named as pictures: {counted(len(others), 'file')}", *others)
+    for folder in _empty_classes(tree.folder, places, sizes):
+        collector.note("skipped", f"{folder} has no pictures, so it is not a class", folder)
+    return collector.dataset("labels")
+
+
+def _places(sizes: Counter[Parts]) -> dict[Parts, tuple[Split | None, str]]:
+    """The split and the class of each folder that has a class."""
+    folders = [folder for folder in sizes if folder]
+    if not folders:
+        return {}
+    # Archives wrap everything in a folder or two.
+    wrapping = min(len(os.path.commonprefix(folders)), max(map(len, folders)) - 1)
+    inside = {folder: folder[wrapping:] for folder in folders if len(folder) > wrapping}
+    split = {folder: place for folder, parts in inside.items() if (place := _split_and_class(parts))}
+    # `train` among `bus` and `car` is a class. It is a split where it has a class, and the layout is mostly splits.
+    is_split = len({place[0] for place in split.values()}) > 1 or any(
+        split_named(parts[0]) for parts in inside.values()
+    )
+    labelled = {folder: (where, clean(name)) for folder, (where, name) in split.items() if name}
+    beside = [parts for folder, parts in inside.items() if folder not in split]
+    mostly = sum(sizes[folder] for folder in split) > sum(sizes[folder] for folder in inside) / 2
+    if is_split and mostly and (labelled or not beside):
+        return dict(labelled)
+    return {folder: (None, clean(parts[0])) for folder, parts in inside.items()}
+
+
+def _split_and_class(parts: Parts) -> tuple[Split, str] | None:
+    for position, part in enumerate(parts):
+        if split := split_named(part) if position else split_mentioned(part):
+            below = list(parts[position + 1 :])
+            # `seg_train/seg_train/sea` and `train/images/sea`, but not `train/train`, which may be a class.
+            while len(below) > 1 and (below[0] == part or below[0].lower() == "images"):
+                del below[0]
+            return split, next(iter(below or parts[:position]), "")
+    return None
+
+
+def _with_one_spelling(places: dict[Parts, tuple[Split | None, str]]) -> dict[Parts, tuple[Split | None, str]]:
+    """`test/Cat` is the class of `train/cat`, unless training has both."""
+    spellings = defaultdict(set)
+    for split, name in places.values():
+        if split == "train":
+            spellings[name.casefold()].add(name)
+    trained = {folded: min(names) for folded, names in spellings.items() if len(names) == 1}
+    return {folder: (split, trained.get(name.casefold(), name)) for folder, (split, name) in places.items()}
+
+
+def _without_foreign_splits(places: dict[Parts, tuple[Split | None, str]]) -> dict[Parts, tuple[Split | None, str]]:
+    """Competitions keep their unlabelled pictures in a single folder, such as `test/unknown`."""
+    names = defaultdict(set)
+    for split, name in places.values():
+        names[split].add(name)
+    trained = names.get("train")
+    foreign = {split for split, own in names.items() if trained and len(own) == 1 and not own & trained}
+    return {folder: place for folder, place in places.items() if place[0] not in foreign}
+
+
+def _empty_classes(root: Path, places: dict[Parts, tuple[Split | None, str]], sizes: Counter[Parts]) -> list[Path]:
+    used = {folder[:length] for folder in sizes for length in range(len(folder) + 1)}
+    parents = {
+        folder[:-1]
+        for folder, (split, name) in places.items()
+        if split in (None, "train") and clean(folder[-1]) == name
+    }
+    return sorted(
+        child
+        for parent in parents
+        for child in root.joinpath(*parent).iterdir()
+        if child.is_dir() and not is_clutter(child.name) and (*parent, child.name) not in used
+    )

@@ -1,0 +1,113 @@
+"""What every reader does with the labels that it has parsed: fit them to their pictures, and name what is wrong."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Literal
+
+from convolva.data.formats.geometry import Frame, mirror_pairs
+from convolva.data.formats.tree import Tree
+from convolva.data.images import UnreadableImage, read_header
+from convolva.data.records import Box, Dataset, Finding, Point, Sample, Split, counted
+from convolva.errors import InputError
+
+
+class Collector:
+    def __init__(self, tree: Tree, format_name: str) -> None:
+        self.tree, self.format = tree, format_name
+        self.samples: list[Sample] = []
+        self.findings: list[Finding] = []
+        self.mentioned: set[Path] = set()  # pictures that are in use, or that a finding accounts for
+        self._first_loss = ""
+        self._located: dict[tuple[Path, Split | None], Sample] = {}
+
+    def note(self, kind: str, message: str, *files: Path | str) -> None:
+        self.findings.append(Finding(kind, message, tuple(map(str, files))))
+
+    def leave_out(self, kind: str, picture: Path, reason: str) -> None:
+        self.note(kind, f"{picture} is left out: {reason}", picture)
+        self.mentioned.add(picture)
+        self._first_loss = self._first_loss or f"{picture}: {reason}"
+
+    def locate(self, written: str, label_file: Path, split: Split | None = None, label: str = "") -> Path | None:
+        picture = self.tree.locate(written, label_file, split, label)
+        if picture is None:
+            self.leave_out("unreadable", Path(written), f"{label_file} names it, but there is no such picture")
+        return picture
+
+    def add(self, sample: Sample) -> None:
+        self.samples.append(sample)
+        if isinstance(sample.image, Path):
+            self.mentioned.add(sample.image)
+
+    def add_located(
+        self,
+        picture: Path,
+        split: Split | None,
+        boxes: Sequence[Box] = (),
+        points: Sequence[Point] = (),
+        size: tuple[float, float] | Literal["fractions"] | None = None,
+        columns: Mapping[str, str] | None = None,
+    ) -> None:
+        """Add boxes and points. `size` is the width and height that were stored with them."""
+        try:
+            frame = Frame.of(read_header(picture), size, boxes, points)
+        except UnreadableImage as error:
+            return self.leave_out("unreadable", picture, error.reason)
+        except ValueError as error:
+            return self.leave_out("bad-size", picture, str(error))
+        if frame.remark:
+            self.note("bad-size", f"{picture}: {frame.remark}", picture)
+        kept_boxes, box_remarks = frame.fit_boxes(boxes)
+        kept_points, point_remarks = frame.fit_points(points)
+        for kind, remarks in (("bad-box", box_remarks), ("bad-point", point_remarks)):
+            for remark in remarks:
+                self.note(kind, f"{picture}: {remark}", picture)
+        split = split or self.tree.split_of_folder(picture)
+        sample = Sample(str(picture), picture, (), kept_boxes, kept_points, split, columns or {})
+        earlier = self._located.setdefault((picture, split), sample)
+        if earlier is sample:
+            self.add(sample)
+        elif (set(earlier.boxes), earlier.points) != (set(sample.boxes), sample.points):
+            self.note("conflict", f"{picture} is labelled twice, differently; the first labels are used", picture)
+
+    def dataset(
+        self, kind: Literal["labels", "boxes", "points"], landmarks: Sequence[str] = (), mirror: Sequence[int] = ()
+    ) -> Dataset:
+        samples = self.samples
+        if kind == "points":
+            samples = [sample for sample in samples if sample.points or sample.boxes]
+            self.unlabelled([sample.name for sample in self.samples if not (sample.points or sample.boxes)])
+            names = tuple(landmarks) if any(sample.points for sample in samples) else ()
+        else:
+            every = {name for sample in samples for name in sample.labels or [box.label for box in sample.boxes]}
+            names = tuple(sorted(every))
+        if not names:
+            cause = self._first_loss or next((finding.message for finding in self.findings), "they are all empty")
+            raise InputError(f"{self.tree.source}: none of its {self.format} labels can be used. {cause}")
+        if self.tree.is_folder:
+            inside = (picture for picture in self.tree.pictures if picture.is_relative_to(self.tree.folder))
+            self.unlabelled([str(picture) for picture in inside if picture not in self.mentioned])
+        mirror = tuple(mirror) or (mirror_pairs(names) if kind == "points" else ())
+        return Dataset(self.tree.source, self.format, kind, names, _settled(samples), mirror, tuple(self.findings))
+
+    def note_crowded(self, pictures: Sequence[Path]) -> None:
+        if pictures:
+            message = (
+                f"several objects have keypoints in {counted(len(pictures), 'picture')}; the largest one's are used"
+            )
+            self.note("format", message, *pictures)
+
+    def unlabelled(self, names: Sequence[str]) -> None:
+        if names:
+            self.note("unlabelled", f"left out for having no label: {counted(len(names), 'picture')}", *names)
+
+
+def _settled(samples: list[Sample]) -> tuple[Sample, ...]:
+    """Where some pictures are set aside for validation or test, the rest are for training. One split alone is none."""
+    splits = {sample.split or "train" for sample in samples}
+    if len(splits) == 1:
+        return tuple(replace(sample, split=None) if sample.split else sample for sample in samples)
+    return tuple(sample if sample.split else replace(sample, split="train") for sample in samples)

@@ -1,0 +1,225 @@
+"""CSV files as people and spreadsheets save them: what the four table formats share."""
+
+from __future__ import annotations
+
+import csv
+import io
+import math
+import re
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import islice
+from pathlib import Path
+
+from convolva.data.files import IMAGE_SUFFIXES, split_mentioned, split_named
+from convolva.data.formats.tree import Tree, clean, read_text
+from convolva.data.records import Split
+from convolva.errors import InputError
+
+FILE_COLUMNS = (
+    *("filepath", "imagepath", "imgpath", "path", "filename", "file", "imagefile", "imagefilename", "imagename"),
+    *("image", "imgname", "img", "fname", "picture", "photo", "imageid", "imgid", "id", "idcode", "name"),
+)
+LABEL_COLUMNS = (
+    *("label", "labels", "labelname", "classname", "class", "classes", "categoryname", "category", "categories"),
+    *("tags", "tag", "target", "diagnosis", "species", "breed", "classid", "labelid", "categoryid"),
+)
+SPLIT_COLUMNS = ("split", "subset", "set", "dataset", "partition", "usage", "isvalid")
+BLANKS = frozenset({"", "nan", "na", "n/a", "#n/a", "null", "none", "-"})
+
+_LOOK_AHEAD = 50  # rows in which to find the delimiter and the header
+_PICTURE_ENDINGS = tuple(IMAGE_SUFFIXES)
+_GROUPED = {mark: re.compile(rf"[-+]?[1-9]\d{{0,2}}(\{mark}\d{{3}})+") for mark in ",."}
+
+
+@dataclass(frozen=True, slots=True)
+class Row:
+    line: int
+    cells: tuple[str, ...]
+
+    def __getitem__(self, column: int | None) -> str:
+        return self.cells[column] if column is not None and column < len(self.cells) else ""
+
+
+@dataclass(frozen=True)
+class Table:
+    file: Path
+    delimiter: str
+    lines: tuple[Row, ...]  # every row that is not blank
+    start: int  # of the rows after the header; 0 if there is none
+
+    @cached_property
+    def header(self) -> tuple[str, ...]:
+        if self.start:
+            return tuple(map(clean, self.lines[self.start - 1].cells))
+        return ("",) * max((len(row.cells) for row in self.lines), default=0)
+
+    @cached_property
+    def rows(self) -> list[Row]:
+        """The data, without the header again where files were joined, and without comments."""
+        header = self.lines[self.start - 1].cells if self.start else None
+        return [row for row in self.lines[self.start :] if row.cells != header and not _is_comment(row)]
+
+    @cached_property
+    def picture_column(self) -> int | None:
+        counts = Counter(column for row in self.rows[:_LOOK_AHEAD] for column in _picture_cells(row))
+        named = self.column(*FILE_COLUMNS)
+        return named if named in counts or not counts else counts.most_common(1)[0][0]
+
+    def has(self, *names: str) -> bool:
+        return any(column_key(heading) in names for heading in self.header)
+
+    def column(self, *names: str) -> int | None:
+        """The first of these columns that the table has, whatever its letter case and punctuation."""
+        keys = [column_key(name) for name in self.header]
+        name = next((name for name in names if name in keys), None)
+        if name and keys.count(name) > 1:
+            raise InputError(f"{self.file}: two columns are called {name}; rename or remove one")
+        return keys.index(name) if name else None
+
+    def records(self, tree: Tree) -> Iterator[tuple[str, Split | None, Row]]:
+        """Each row, with its picture as written and its split."""
+        split_column = self._split_column()
+        for row in self.rows:
+            written = row[self.picture_column]
+            if not written:
+                raise self.error(row, "this row names no picture; fill that cell in, or remove the row")
+            if len(row.cells) > len(self.header):
+                raise self.error(
+                    row, f"this row has more cells than the header; quote cells that hold {self.delimiter!r}"
+                )
+            yield written, self._split(row, split_column) or tree.split_of(self.file), row
+
+    def other_cells(self, row: Row, used: Iterable[int | None]) -> dict[str, str]:
+        skipped = {*used, self.picture_column}
+        return {name: row[column] for column, name in enumerate(self.header) if name and column not in skipped}
+
+    def numbers(self, columns: Sequence[int | None]) -> Callable[[Row], list[float]]:
+        """A reader of these columns, which gives NaN for a blank. The columns as a whole tell 1,5 from 1,500."""
+        marks = {_decimal_mark(row[column]) for row in self.rows for column in columns} - {None}
+        decimal = marks.pop() if len(marks) == 1 else None
+
+        def number(row: Row, column: int | None) -> float:
+            cell = re.sub(r"[\s'\u2019]|px$", "", row[column]).replace("\u2212", "-")
+            if cell.lower() in BLANKS:
+                return math.nan
+            mark = _decimal_mark(cell) or decimal or ("," if "," in cell and self.delimiter == ";" else ".")
+            where = f"{row[column]!r} under {self.header[column or 0]}"
+            if "," in cell and not (_decimal_mark(cell) or decimal or self.delimiter == ";"):
+                raise self.error(row, f"{where} could be a decimal or thousands; write it without the comma")
+            try:
+                return float(cell.replace(",.".replace(mark, ""), "").replace(",", "."))
+            except ValueError:
+                raise self.error(row, f"{where} is not a number") from None
+
+        return lambda row: [number(row, column) for column in columns]
+
+    def error(self, row: Row, message: str) -> InputError:
+        return InputError(f"{self.file}, line {row.line}: {message}")
+
+    def _split_column(self) -> int | None:
+        """`set` and `dataset` can mean other things; `split` cannot."""
+        column = self.column(*SPLIT_COLUMNS)
+        if column is None or column_key(self.header[column]) in ("split", "isvalid"):
+            return column
+        return column if any(split_named(row[column]) for row in self.rows) else None
+
+    def _split(self, row: Row, column: int | None) -> Split | None:
+        if column is None or not row[column]:
+            return None
+        if column_key(self.header[column]) == "isvalid":
+            return "val" if row[column].lower() in ("1", "true", "yes") else "train"
+        if split := split_mentioned(row[column]):
+            return split
+        raise self.error(row, f"the split {row[column]!r} is not train, val or test")
+
+
+def find_tables(tree: Tree, recognises: Callable[[Table], bool]) -> list[Path]:
+    """The tables of one format. Where some are named for splits, a table of everything beside them is passed over."""
+    files = tree.ending(".csv", ".tsv") if tree.is_folder else tree.ending(".csv", ".tsv", ".txt", ".tab")
+    files = [file for file in files if not tree.is_folder or not re.search("submission|predict", file.stem.lower())]
+    return by_split(tree, [file for file in files if (table := tree.parsed(parse_table, file)) and recognises(table)])
+
+
+def by_split(tree: Tree, files: list[Path]) -> list[Path]:
+    if any(tree.split_of(file) == "train" for file in files):
+        files = [file for file in files if tree.split_of(file)]
+    whole = [file for file in files if "trainval" in file.stem.lower()]
+    parts = [file for file in files if file not in whole]
+    return parts if any(tree.split_of(file) == "train" for file in parts) else files
+
+
+def tables(tree: Tree, files: list[Path]) -> list[Table]:
+    return [table for file in files if (table := tree.parsed(parse_table, file))]
+
+
+def parse_table(file: Path) -> Table:
+    text = read_text(file)
+    if "\0" in text:
+        raise InputError(f"{file}: this is not UTF-8. Save it as UTF-8 (in Excel, 'CSV UTF-8')")
+    try:
+        delimiter = max("\t;,|", key=lambda delimiter: _regularity(text, delimiter))
+        lines = tuple(_rows(text, delimiter))
+    except csv.Error as error:
+        raise InputError(
+            f"{file}: this is not a valid CSV file ({error}); look for a quote that is not closed"
+        ) from error
+    for row in lines:
+        if any(
+            cell.count(delimiter) and re.search(r"\.(jpe?g|png)\W.*[\r\n]", cell, re.IGNORECASE) for cell in row.cells
+        ):
+            raise InputError(f"{file}, line {row.line}: a quote here is not closed, and swallows the rows after it")
+    return Table(file, delimiter, lines, _start(lines[:_LOOK_AHEAD]))
+
+
+def column_key(name: str) -> str:
+    """`X_Min (px)` is `xmin`."""
+    return re.sub(r"[(\[].*[)\]]|[\W_]", "", name.lower())
+
+
+def _rows(text: str, delimiter: str) -> Iterator[Row]:
+    reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True)
+    line = 1
+    for cells in reader:
+        cells = [cell.strip() for cell in cells]
+        while cells and not cells[-1]:
+            cells.pop()
+        if cells:
+            yield Row(line, tuple(cells))
+        line = reader.line_num + 1
+
+
+def _regularity(text: str, delimiter: str) -> tuple[int, int]:
+    """How well a delimiter cuts the first rows: into whole file names, and into equally many cells."""
+    rows = list(islice(_rows(text[: 1 << 16], delimiter), _LOOK_AHEAD))
+    widths = Counter(len(row.cells) for row in rows if len(row.cells) > 1)
+    named = sum(column_key(cell) in FILE_COLUMNS for row in rows for cell in row.cells if len(row.cells) > 1)
+    return named + sum(len(row.cells) > 1 and bool(_picture_cells(row)) for row in rows), max(
+        widths.values(), default=0
+    )
+
+
+def _start(lines: Sequence[Row]) -> int:
+    """Where the data starts. A title may stand above the header, and a table of pictures may have no header."""
+    first = next((index for index, row in enumerate(lines) if _picture_cells(row) and len(row.cells) > 1), len(lines))
+    above = [index for index, row in enumerate(lines[:first]) if len(row.cells) > 1]
+    named = [index for index in above if any(column_key(cell) in FILE_COLUMNS for cell in lines[index].cells)]
+    if first < len(lines):
+        return (named or above or [-1])[-1] + 1
+    return (named or above or [-1])[0] + 1
+
+
+def _picture_cells(row: Row) -> list[int]:
+    return [column for column, cell in enumerate(row.cells) if cell.lower().endswith(_PICTURE_ENDINGS)]
+
+
+def _is_comment(row: Row) -> bool:
+    return row[0].startswith("#") and not _picture_cells(row)
+
+
+def _decimal_mark(cell: str) -> str | None:
+    """The decimal mark, where the cell alone settles it: 1,5 and 1.234,5 do, and 1,234 does not."""
+    mark = next((character for character in reversed(cell) if character in ",."), None)
+    return None if mark is None or _GROUPED[mark].fullmatch(cell) else mark
