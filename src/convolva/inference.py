@@ -57,7 +57,7 @@ def in_batches(work: Callable[[list[Item], int | None], Answer], items: Iterable
 
 def gather(config: Config, store: Store, indices: np.ndarray, batches: Iterable[Sequence[Any]]) -> Predictions:
     """The predictions for these pictures of the store, from the raw maps of each batch in turn."""
-    decoder = tasks.decoder(config.task)(config)
+    decoder = tasks.decoder_for(config.task)(config)
     decoded = [decoder.decode(np, maps) for maps in batches]
     return Predictions(
         decoder,

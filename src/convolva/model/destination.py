@@ -11,7 +11,7 @@ from convolva.model import folder
 from convolva.training import checkpoint
 from convolva.training.history import METRICS
 
-_OURS = (folder.CONFIG, folder.WEIGHTS, folder.RECORD, folder.REPORT, METRICS, checkpoint.NAME)
+_OURS = (folder.CONFIG, folder.WEIGHTS, folder.RECORD, folder.REPORT, METRICS)
 
 
 def default_destination(data: Path, reuse: bool) -> Path:
@@ -35,11 +35,12 @@ def check_destination(out: Path, sources: Iterable[Path], *, resume: bool, overw
             )
     if out.exists() and not out.is_dir():
         raise InputError(f"{out} is a file, and a model is a folder. Choose another --out.")
-    unfinished = (out / checkpoint.NAME).exists()
-    if overwrite or (resume and (unfinished or folder.is_finished(out))):
+    begun, finished = (out / checkpoint.NAME).exists(), folder.is_finished(out)
+    if overwrite or (resume and (begun or finished)):
         return
-    if unfinished:
+    if checkpoint.has_steps(out / checkpoint.NAME):
         raise InputError(f"{out} holds an unfinished run. Go on with --resume, or start again with --overwrite.")
-    if present := [name for name in _OURS if (out / name).exists()]:
+    present = [name for name in _OURS if (out / name).exists()]
+    if present and (finished or not begun):
         what = "a finished model" if folder.WEIGHTS in present and folder.CONFIG in present else ", ".join(present)
         raise InputError(f"{out} already holds {what}. Choose another --out, or replace it with --overwrite.")

@@ -110,10 +110,12 @@ _DEFAULTS = {"seed": 0, "precision": "fast"}
 @contextmanager
 def _unfinished(out: Path, start: Checkpoint, team: Team) -> Iterator[None]:
     """Mark the folder as a run with these options, unless the block finds that the run cannot begin."""
-    if not team.leads or start.progress:
-        yield
-        return
     marker, created = out / checkpoint.NAME, not out.exists()
+    if not team.leads or checkpoint.has_steps(marker):
+        yield
+        if team.leads and not start.progress:  # an earlier run is overwritten only once this one can begin
+            write_together({marker: start.to_bytes()})
+        return
     try:
         out.mkdir(parents=True, exist_ok=True)
     except OSError as error:
@@ -133,7 +135,7 @@ def _finish(lesson: Lesson, outcome: Outcome, asked: Mapping[str, Any], backend:
     """Settle the threshold, score the test split once, and write the folder."""
     assert outcome.best and outcome.validation
     pictures, config = lesson.pictures, lesson.learner.config
-    scorer, judged = tasks.scorer(config.task), [pictures.store.samples[index] for index in lesson.judged]
+    scorer, judged = tasks.scorer_for(config.task), [pictures.store.samples[index] for index in lesson.judged]
     config = scorer(config).tune(outcome.validation, judged)
     weights = checkpoint.to_bytes(lesson.network.state_dict())
     model = Model.from_weights(config, weights, backend, out)

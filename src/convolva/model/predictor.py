@@ -75,7 +75,7 @@ def load(
         identity = _digest(Path(weights).expanduser().read_bytes()) if weights else str(config.pretrained)
     except OSError as error:
         raise InputError(f"{weights}: {error.strerror}. Give the path of a weights file.") from error
-    return Model(config, lambda: tasks.learner(config.task).build(config, True, weights), identity, backend)
+    return Model(config, lambda: tasks.learner_for(config.task).build(config, True, weights), identity, backend)
 
 
 class Model:
@@ -84,7 +84,7 @@ class Model:
     def __init__(self, config: Config, build: Callable[[], TaskNetwork], identity: str, backend: Backend) -> None:
         """`identity` names the weights of the network that `build` makes."""
         self.config, self.backend = config, backend
-        self.decoder = tasks.decoder(config.task)(config)
+        self.decoder = tasks.decoder_for(config.task)(config)
         self._build = build
         self._key = _digest(repr((identity, config.task, config.network, config.settings)).encode())
         self._forward: Forward | None = None
@@ -97,7 +97,7 @@ class Model:
         def build() -> TaskNetwork:
             import safetensors.torch
 
-            network = tasks.learner(config.task).build(config)
+            network = tasks.learner_for(config.task).build(config)
             try:
                 network.load_state_dict(safetensors.torch.load(weights), assign=True)
             except (safetensors.SafetensorError, RuntimeError) as error:
@@ -164,7 +164,7 @@ class Model:
         from convolva.data.prepare import prepare_scoring
 
         dataset = read_dataset(Path(data).expanduser())
-        dataset = tasks.scorer(tasks.choose(dataset, self.config.task)).prepare(dataset)
+        dataset = tasks.scorer_for(tasks.choose(dataset, self.config.task)).prepare(dataset)
         self.warm_up()
         with progress("Reading pictures", len(dataset.samples)) as advance:
             scoring = prepare_scoring(dataset, self.config.resize, split, advance)
@@ -176,7 +176,7 @@ class Model:
 
     def score(self, store: Store, indices: np.ndarray, split: str) -> Evaluation:
         """`evaluate`, for pictures that are decoded already."""
-        scorer, samples = tasks.scorer(self.config.task)(self.config), [store.samples[index] for index in indices]
+        scorer, samples = tasks.scorer_for(self.config.task)(self.config), [store.samples[index] for index in indices]
         return replace(scorer.evaluate(self.predictions(store, indices), samples), split=split)
 
     def predictions(self, store: Store, indices: np.ndarray) -> Predictions:

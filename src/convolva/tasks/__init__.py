@@ -40,15 +40,15 @@ def choose(dataset: Dataset, task: str | None = None) -> str:
     return task
 
 
-def decoder(task: str) -> type[Decoder]:
+def decoder_for(task: str) -> type[Decoder]:
     return _part(task, "decoder")
 
 
-def scorer(task: str) -> type[Scorer]:
+def scorer_for(task: str) -> type[Scorer]:
     return _part(task, "scorer")
 
 
-def learner(task: str) -> type[Learner]:
+def learner_for(task: str) -> type[Learner]:
     return _part(task, "learner")
 
 

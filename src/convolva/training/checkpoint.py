@@ -41,6 +41,15 @@ class Checkpoint:
         return cls(record["options"], record["fingerprint"], record["progress"], tensors)
 
 
+def has_steps(path: Path) -> bool:
+    """Whether there is a checkpoint here with any work in it to lose."""
+    try:
+        with safetensors.safe_open(path, "pt") as file:
+            return bool(file.keys())
+    except (OSError, safetensors.SafetensorError):
+        return False
+
+
 def to_bytes(tensors: Mapping[str, Tensor], metadata: dict[str, str] | None = None) -> bytes:
     return safetensors.torch.save({name: t.detach().cpu().contiguous() for name, t in tensors.items()}, metadata)
 

@@ -86,7 +86,7 @@ def describe_training(recipe: Recipe, *, steps: bool, minutes: float | None, epo
         rows["balance"] = ("weights", "rare classes count for more")
     if not steps:
         return _lines(recipe, rows)
-    limits = [f"{epochs} epochs"] * bool(epochs) + [f"{minutes:g} minutes"] * bool(minutes)
+    limits = [f"{amount:g} {unit}" for unit, amount in {"epochs": epochs, "minutes": minutes}.items() if amount]
     extras = {"label smoothing": recipe.label_smoothing, "dropout": recipe.dropout}
     rows |= {
         "epochs" if epochs else "minutes": ("length", f"{' or '.join(limits)} in batches of {recipe.batch}"),

@@ -56,7 +56,7 @@ def prepare_lesson(data: Path, options: Options, say: Callable[[str], None], sho
     if isinstance(options.val, str):
         dataset = with_validation(dataset, read_dataset(Path(options.val)))
     task = tasks.choose(dataset, options.task)
-    dataset, learner = tasks.scorer(task).prepare(dataset), tasks.learner(task)
+    dataset, learner = tasks.scorer_for(task).prepare(dataset), tasks.learner_for(task)
 
     # The test split steers nothing, the recipe included.
     known = replace(dataset, samples=tuple(sample for sample in dataset.samples if sample.split != "test"))

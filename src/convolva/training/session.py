@@ -61,7 +61,7 @@ class Session:
 
     def __post_init__(self) -> None:
         self._learner, self._network, self._asked = self.lesson.learner, self.lesson.network, self.start.options
-        self._scorer = tasks.scorer(self._learner.config.task)(self._learner.config)
+        self._scorer = tasks.scorer_for(self._learner.config.task)(self._learner.config)
         self._seed = self._asked.get("seed", 0)
         self._fingerprint = f"{self.lesson.fingerprint()} {self.team.size}"
         if self.start.progress and self.start.fingerprint != self._fingerprint:

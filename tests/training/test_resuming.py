@@ -1,0 +1,142 @@
+"""A run that is stopped, at whatever moment and however rudely, ends with the weights of one that was not."""
+
+import errno
+import os
+import signal
+import subprocess
+import sys
+import time
+
+import pytest
+from command_line import run
+from drawn_classes import QUICK, TINY_NETWORK, weights_of, write_classes
+from safetensors.torch import save_file
+
+import convolva
+from convolva.errors import InputError
+from convolva.tasks.classify import recipes
+from convolva.training import loop
+from convolva.training.stepper import Stepper
+
+STEPS = 5  # in an epoch of the drawn shapes
+OPTIONS = QUICK | {"dropout": 0.3}
+
+
+class Killed(BaseException):
+    pass
+
+
+def kill():
+    raise Killed
+
+
+@pytest.fixture(autouse=True)
+def checkpoint_every_epoch(monkeypatch):
+    monkeypatch.setattr(loop, "CHECKPOINT_COST", 1e9)
+
+
+def train_until(step, event, *arguments, **options):
+    """Train, and call `event` just before the given step of this call."""
+    original, steps = Stepper.step, iter(range(1000))
+
+    def stepping(*inputs):
+        if next(steps) == step:
+            event()
+        return original(*inputs)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Stepper, "step", stepping)
+        convolva.train(*arguments, **options)
+
+
+def figures(folder):
+    return [line.rpartition(",")[0] for line in (folder / "metrics.csv").read_text().splitlines()]
+
+
+@pytest.fixture(scope="module")
+def unbroken(shapes, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("unbroken")
+    convolva.train(shapes, folder, **OPTIONS)
+    return folder
+
+
+@pytest.mark.parametrize("step", [0, STEPS + 2, 4 * STEPS - 1])
+def test_after_a_kill_with_no_options_repeated(shapes, unbroken, tmp_path, step):
+    with pytest.raises(Killed):
+        train_until(step, kill, shapes, tmp_path, **OPTIONS)
+    convolva.train(shapes, tmp_path, resume=True)
+    assert weights_of(tmp_path) == weights_of(unbroken)
+    assert figures(tmp_path) == figures(unbroken)
+    assert not (tmp_path / "checkpoint.safetensors").exists()
+
+
+@pytest.mark.parametrize("step", [STEPS - 1, STEPS + 2, 4 * STEPS - 1])
+def test_ctrl_c_saves_the_very_step(shapes, unbroken, tmp_path, step):
+    with pytest.raises(KeyboardInterrupt):
+        train_until(step, lambda: signal.raise_signal(signal.SIGINT), shapes, tmp_path, **OPTIONS)
+    train_until(4 * STEPS - step - 1, kill, shapes, tmp_path, resume=True, **OPTIONS)  # one step too many would kill
+    assert weights_of(tmp_path) == weights_of(unbroken)
+    assert figures(tmp_path) == figures(unbroken)
+
+
+@pytest.mark.parametrize(
+    "options", [{"transfer": "partial", "epochs": 6}, {"transfer": "full", "optimizer": "sgd", "device": "torch-cpu"}]
+)
+def test_with_cached_stages_a_solved_head_and_averaged_weights(shapes, tmp_path, monkeypatch, options):
+    propose = recipes.propose
+    monkeypatch.setattr(recipes, "propose", lambda *inputs: propose(*inputs).but("", average=0.3))
+    monkeypatch.setattr("convolva.training.session.Session.better", lambda *_: True)  # or the head might be kept
+    save_file(convolva.nets.create(TINY_NETWORK, 3, size=24).state_dict(), tmp_path / "weights")
+    options = OPTIONS | {"weights": tmp_path / "weights", "size": 24, "lr": 1e-3} | options
+    convolva.train(shapes, tmp_path / "whole", **options)
+    with pytest.raises(Killed):
+        train_until(2 * STEPS + 1, kill, shapes, tmp_path / "broken", **options)
+    convolva.train(shapes, tmp_path / "broken", resume=True)
+    assert weights_of(tmp_path / "broken") == weights_of(tmp_path / "whole")
+
+
+def test_after_a_real_kill(shapes, tmp_path):
+    arguments = ["train", str(shapes), "--model", TINY_NETWORK, "--epochs", "30", "--batch", "16", "--out"]
+    saved = tmp_path / "broken" / "checkpoint.safetensors"
+    with subprocess.Popen([sys.executable, "-m", "convolva", *arguments, saved.parent, "--quiet"]) as process:
+        while not (saved.exists() and saved.stat().st_size > 5000):
+            assert process.poll() is None
+            time.sleep(0.002)
+        process.kill()
+    assert "Resuming" in run(*arguments, saved.parent, "--resume").out
+    run(*arguments, tmp_path / "whole")
+    assert weights_of(tmp_path / "broken") == weights_of(tmp_path / "whole")
+
+
+def test_a_full_disk_leaves_the_last_checkpoint_whole(shapes, unbroken, tmp_path, monkeypatch):
+    def refuse(_):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    with pytest.raises(OSError, match=r"could not be written: No space left"):
+        train_until(2 * STEPS, lambda: monkeypatch.setattr(os, "fsync", refuse), shapes, tmp_path, **OPTIONS)
+    monkeypatch.undo()
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["checkpoint.safetensors", "metrics.csv"]
+    train_until(2 * STEPS, kill, shapes, tmp_path, resume=True)
+    assert weights_of(tmp_path) == weights_of(unbroken)
+
+
+def test_an_unfinished_run_is_kept_from_other_options_and_other_data(shapes, tmp_path):
+    out = tmp_path / "run"
+    with pytest.raises(Killed):
+        train_until(STEPS + 1, kill, shapes, out, **OPTIONS)
+    saved = (out / "checkpoint.safetensors").read_bytes()
+    with pytest.raises(InputError, match="unfinished run"):
+        convolva.train(shapes, out, **OPTIONS)
+    with pytest.raises(InputError, match="begun with --epochs 4"):
+        convolva.train(shapes, out, resume=True, epochs=5)
+    with pytest.raises(InputError, match="other pictures"):
+        convolva.train(write_classes(tmp_path / "other", each=29), out, resume=True)
+    with pytest.raises(InputError, match="nowhere"):
+        convolva.train(tmp_path / "nowhere", out, overwrite=True)
+    assert (out / "checkpoint.safetensors").read_bytes() == saved
+
+
+def test_resuming_a_finished_run_changes_nothing(shapes, unbroken):
+    before = {path: path.stat().st_mtime_ns for path in unbroken.iterdir()}
+    assert convolva.train(shapes, unbroken, resume=True).config.names == ("bars", "disc", "stripes")
+    assert {path: path.stat().st_mtime_ns for path in unbroken.iterdir()} == before
