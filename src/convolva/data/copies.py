@@ -32,6 +32,8 @@ _DIMENSIONS = 48
 _BLOCK, _WINDOW = 256, 8192  # each block of the sorted order is compared with this many after its start
 _NEAREST = 6
 _CLOSE_UP = 256  # the longest side of the last comparison
+_ONCE_A_JPEG = 12.0  # the coarseness that a lossless file may hide,
+_TINY = 64  # unless it is as small as digits are, where a pixel or two tell pictures apart
 _LUMA = np.array([0.299, 0.587, 0.114], np.float32)
 
 
@@ -134,30 +136,37 @@ def _descriptors(thumbnails: np.ndarray) -> np.ndarray:
 def _look_alike(prints: Fingerprints, pairs: np.ndarray) -> Iterator[tuple[int, int, bool]]:
     """The pairs whose thumbnails agree, and whether one has to be mirrored for it."""
     a, b = (prints.thumbnails[side].astype(np.float32) for side in pairs.T)
-    colour_slack = 3 + prints.coarseness[pairs].max(1, initial=0)[:, None, None, None] / 4
+    colour_slack = 9 + 0.75 * prints.coarseness[pairs].max(1)[:, None, None, None]
     for mirrored in (False, True):
         other = b[:, :, ::-1] if mirrored else b
         excess = _excess(prints, pairs, a @ _LUMA, other @ _LUMA)
         tint = np.abs((a - other) - ((a - other) @ _LUMA)[..., None])
-        alike = (excess <= 0) & (tint <= 3 * colour_slack).all((1, 2, 3))
+        alike = (excess <= 0) & (tint <= colour_slack).all((1, 2, 3))
         yield from ((first, second, mirrored) for first, second in pairs[alike].tolist())
 
 
 def _confirmed(
-    prints: Fingerprints, close_up: Callable[[int, int, int], np.ndarray], a: int, b: int, mirrored: bool
+    prints: Fingerprints, close_up: Callable[[int, int, int], Image.Image], a: int, b: int, mirrored: bool
 ) -> bool:
     smaller = prints.sizes[[a, b]].min(0)
     width, height = np.clip(smaller // 2, np.minimum(smaller, THUMBNAIL[0]), _CLOSE_UP).tolist()
     try:
-        first, second = (close_up(index, width, height).astype(np.float32) for index in (a, b))
+        first, second = (close_up(index, width, height) for index in (a, b))
     except UnreadableImage:
         return False
-    return bool(_excess(prints, np.array([[a, b]]), first[None], (second[:, ::-1] if mirrored else second)[None]) <= 0)
+    second = second.transpose(Image.Transpose.FLIP_LEFT_RIGHT) if mirrored else second
+    # Small cells show a small change, and large ones, in which noise averages out, show a faint one.
+    for factor in (4, 1) if min(width, height) >= 2 * THUMBNAIL[0] else (1,):
+        size = width // factor, height // factor
+        cells = (np.asarray(one.resize(size, Image.Resampling.BILINEAR), np.float32)[None] for one in (first, second))
+        if _excess(prints, np.array([[a, b]]), *cells) > 0:
+            return False
+    return True
 
 
-def _close_up(prints: Fingerprints, index: int, width: int, height: int) -> np.ndarray:
+def _close_up(prints: Fingerprints, index: int, width: int, height: int) -> Image.Image:
     decoded = decode_image(prints.sources[index], lambda _: (width, height), prints.levels)
-    return np.asarray(decoded.resized(width, height).convert("L"))
+    return decoded.resized(width, height).convert("L")
 
 
 def _excess(prints: Fingerprints, pairs: np.ndarray, a: np.ndarray, b: np.ndarray) -> np.ndarray:
@@ -166,8 +175,10 @@ def _excess(prints: Fingerprints, pairs: np.ndarray, a: np.ndarray, b: np.ndarra
     cell = np.maximum(1, (sizes.min(1) / (a.shape[2], a.shape[1])).min(1))  # in pixels of the smaller original
     resized = (sizes[:, 0] != sizes[:, 1]).any(1)
     # Compression adds noise that averages out over a cell. Resampling moves edges by a part of a pixel.
-    noise = 3 + 3 * resized + prints.coarseness[pairs].max(1, initial=0) * (0.1 + 1.6 / cell)
-    drift = 0.04 + resized * 0.9 / cell
+    coarseness = prints.coarseness[pairs].max(1)
+    ringing = 1.6 * np.maximum(coarseness, _ONCE_A_JPEG * (sizes.min((1, 2)) > _TINY))
+    noise = 2 + 3 * resized + coarseness / 10 + ringing / np.maximum(cell, cell**2 / 2)
+    drift = np.where(resized, 0.04 + 0.9 / cell, 0.02)
     allowed = noise[:, None, None] + drift[:, None, None] * np.maximum(_contrast(a), _contrast(b))
     return (np.abs(a - b) - allowed).max((1, 2), initial=-np.inf)
 
