@@ -24,6 +24,9 @@ if TYPE_CHECKING:
 # A task, and the kind of label that it learns from. Labels of a kind get the first task that takes them.
 TASKS = {
     "classify": "labels",
+    "detect": "boxes",
+    "localize": "boxes",
+    "landmarks": "points",
 }
 
 

@@ -1,0 +1,1 @@
+"""Any number of objects, each with a box and a class."""

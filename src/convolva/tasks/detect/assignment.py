@@ -1,0 +1,83 @@
+"""Which cells answer for which object, and what score each should give.
+
+An object takes the few cells near its centre that already fit it best (task-aligned assignment), on whichever level of
+the pyramid they lie. Only a small window of cells is looked at, so the cost grows with the number of objects and not
+with objects times cells, and an object smaller than a cell still gets one.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from convolva.tasks.spatial.boxes import iou
+from convolva.tasks.spatial.cells import Size
+
+WINDOW = 4  # cells a side, on each level
+CELLS_PER_OBJECT = 10
+SCORE_POWER, OVERLAP_POWER = 0.5, 6.0  # how far a cell's score and its box's overlap count towards its fit
+
+
+@dataclass(frozen=True)
+class Objects:
+    """The labelled objects of a batch, one a row."""
+
+    picture: Tensor
+    label: Tensor
+    box: Tensor
+
+
+@dataclass(frozen=True)
+class Assignment:
+    """The cells that answer for an object, one a row."""
+
+    owner: Tensor  # a row of the objects
+    cell: Tensor
+    quality: Tensor  # the score to teach: the object's best overlap, less for the cells that fit it worse
+
+
+@torch.no_grad()
+def assign(objects: Objects, logits: Tensor, boxes: Tensor, grids: Sequence[Size], size: Size) -> Assignment:
+    """`logits` and `boxes` are the predictions, as (pictures, cells, ...), with the levels of `grids` end to end."""
+    cells, allowed = _candidates(objects.box, grids, size)
+    pictures = objects.picture[:, None]
+    overlap = iou(torch, boxes[pictures, cells], objects.box[:, None]).clamp(min=1e-3) * allowed
+    score = logits[pictures, cells, objects.label[:, None]].sigmoid().clamp(min=1e-6)
+    fit, best = (score**SCORE_POWER * overlap**OVERLAP_POWER).topk(min(CELLS_PER_OBJECT, cells.shape[1]))
+    cells, overlap = cells.gather(1, best), overlap.gather(1, best)
+
+    # A cell that two objects want goes to the one that it overlaps more.
+    place = pictures * logits.shape[1] + cells
+    highest = overlap.new_zeros(logits.shape[0] * logits.shape[1])
+    highest.scatter_reduce_(0, place.flatten(), overlap.flatten(), "amax")
+    won = (overlap == highest[place]) & (overlap > 0)
+
+    fit, overlap = fit * won, overlap * won
+    owner, rank = won.nonzero(as_tuple=True)
+    quality = fit[owner, rank] / fit.amax(1)[owner] * overlap.amax(1)[owner]
+    return Assignment(owner, cells[owner, rank], quality)
+
+
+def _candidates(boxes: Tensor, grids: Sequence[Size], size: Size) -> tuple[Tensor, Tensor]:
+    """For each box, the cells in a window around its centre on every level, and which of them may answer for it."""
+    steps = torch.arange(WINDOW, device=boxes.device)
+    window = torch.cartesian_prod(steps, steps)
+    low, high = boxes[:, None, :2], boxes[:, None, 2:]
+    cells, allowed, first = [], [], 0
+    for rows, columns in grids:
+        counts = boxes.new_tensor([columns, rows])
+        stride = boxes.new_tensor([size[1] / columns, size[0] / rows])
+        middle = (low + high) / 2 / stride
+        places = (middle - WINDOW / 2).round() + window
+        centres = (places + 0.5) * stride
+        inside = (centres > low) & (centres < high)
+        if first == 0:  # a box may be too thin to hold any cell's centre
+            inside |= places == middle.floor()
+        allowed.append((inside & (places >= 0) & (places < counts)).all(-1))
+        x, y = places.clamp(min=0).minimum(counts - 1).long().unbind(-1)
+        cells.append(first + y * columns + x)
+        first += rows * columns
+    return torch.cat(cells, 1), torch.cat(allowed, 1)

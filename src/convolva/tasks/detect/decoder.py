@@ -1,0 +1,85 @@
+"""Every cell of every level proposes a box and a class; suppression keeps one for each object."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from types import ModuleType
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from convolva.tasks.decoder import Array, Decoder, Result
+from convolva.tasks.detect.suppression import FLOOR, suppress
+from convolva.tasks.drawing import Pen
+from convolva.tasks.spatial import cells
+from convolva.tasks.spatial.boxes import CORNERS, Corners, area, around, rounded
+
+if TYPE_CHECKING:
+    from PIL import Image
+
+    from convolva.data.resize import Placement
+
+REACH = 2  # an untrained cell's box reaches this many strides each way
+
+
+@dataclass(frozen=True)
+class Found:
+    label: str
+    score: float
+    box: Corners
+
+
+@dataclass(frozen=True)
+class Detection(Result):
+    """The objects in a picture, best first."""
+
+    objects: tuple[Found, ...]
+
+    def describe(self) -> str:
+        labels = [found.label for found in self.objects]
+        return ", ".join(f"{labels.count(label)} {label}" for label in sorted(set(labels))) or "nothing"
+
+    def rows(self) -> list[dict[str, str | float]]:
+        """A picture without objects keeps one empty row, so that a count can find it."""
+        return [
+            {"label": found.label, "score": found.score, **dict(zip(CORNERS, found.box, strict=True))}
+            for found in self.objects
+        ] or [{}]
+
+    def draw(self, picture: Image.Image) -> None:
+        pen = Pen(picture)
+        for found in reversed(self.objects):
+            pen.box(found.box, found.label, found.score)
+
+
+def proposals(xp: ModuleType, maps: Sequence[Array], size: cells.Size) -> tuple[Array, Array]:
+    """Class logits and boxes, as (pictures, cells, ...), with the levels end to end."""
+    logits = [cells.flatten(xp, what) for what in maps[::2]]
+    boxes = [
+        around(xp, cells.centres(xp, where, size), cells.flatten(xp, where), REACH * cells.stride(where, size))
+        for where in maps[1::2]
+    ]
+    return xp.concatenate(logits, 1), xp.concatenate(boxes, 1)
+
+
+class DetectDecoder(Decoder):
+    @property
+    def columns(self) -> tuple[str, ...]:
+        return ("label", "score", *CORNERS)
+
+    def decode(self, xp: ModuleType, maps: Sequence[Array]) -> dict[str, Array]:
+        size, settings = self.config.shape[1:], self.config.settings
+        logits, boxes = proposals(xp, maps, size)
+        scores, classes = cells.sigmoid(xp, xp.amax(logits, -1)), xp.argmax(logits, -1)
+        boxes = xp.minimum(xp.clip(boxes, 0, None), cells.constant(xp, size[::-1] * 2, boxes))
+        boxes, scores, classes = suppress(xp, boxes, scores, classes, settings["overlap"], settings["limit"])
+        return {"boxes": boxes, "scores": scores, "classes": classes}
+
+    def result(self, image: str, arrays: Mapping[str, np.ndarray], placement: Placement, threshold: float) -> Detection:
+        boxes = placement.to_original(arrays["boxes"])
+        # A box that lay wholly on the letterbox's padding has no area left.
+        reported = (arrays["scores"] >= max(threshold, FLOOR)) & (area(boxes) > 0)
+        rows = zip(arrays["classes"][reported], arrays["scores"][reported], boxes[reported], strict=True)
+        objects = (Found(self.config.names[label], float(score), rounded(box)) for label, score, box in rows)
+        return Detection(image, tuple(objects))

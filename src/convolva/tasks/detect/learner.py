@@ -1,0 +1,76 @@
+"""How a detector learns: an anchor-free head on every level of a feature pyramid."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from convolva.data.augment import Augmentation
+from convolva.tasks.detect.loss import loss
+from convolva.tasks.learner import Learner
+from convolva.tasks.spatial.boxes import moved
+from convolva.tasks.spatial.heads import CellHead
+from convolva.tasks.spatial.recipes import Measured, starting_recipe
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from convolva import nets
+    from convolva.data.augment import Warp
+    from convolva.data.records import Dataset, Sample
+    from convolva.data.resize import Placement
+    from convolva.data.survey import Survey
+    from convolva.tasks.config import Config
+    from convolva.tasks.network import Head
+    from convolva.tasks.recipe import Recipe
+
+SMALL = 28  # pixels across that the input gives a small object, if it can
+FIRST_SCORE = 0.01  # of every cell, since nearly all are background
+AUGMENTATION = Augmentation(
+    mirror=True,
+    scale=(0.75, 1.33),
+    stretch=0.2,
+    shift=0.05,
+    brightness=0.2,
+    contrast=0.2,
+    saturation=0.3,
+    border="grey",
+)
+
+
+class DetectLearner(Learner):
+    losses = ("focal",)
+
+    @staticmethod
+    def propose(dataset: Dataset, survey: Survey, asked: Mapping[str, Any]) -> Recipe:
+        measured = Measured.of(dataset)
+        labels, shares = measured.objects()
+        # mAP weighs a rare class like a common one, so the smallest class counts however few its objects are.
+        small = min(np.percentile(shares, 20), *(np.median(shares[labels == label]) for label in set(labels)))
+        size = measured.shape(asked.get("size") or measured.longer_side(SMALL / small, 288, 640))
+        small, large = small * max(size), np.percentile(shares, 95) * max(size)
+        recipe = starting_recipe(dataset, asked, size=size, effort=360, loss="focal", augmentation=AUGMENTATION)
+        settings = {
+            "strides": [stride for stride, used in {4: small < 12, 8: True, 16: True, 32: large > 160}.items() if used],
+            "width": 64 if len(dataset.names) <= 10 else 128,
+            "overlap": 0.6,
+            "limit": max(300, 2 * max(len(sample.boxes) for sample in dataset.samples)),
+        }
+        reasons = {"size": f"small objects are then {small:.0f} pixels across, large ones {large:.0f}"}
+        return replace(recipe, settings=settings, reasons={**recipe.reasons, **reasons})
+
+    @staticmethod
+    def head(config: Config, backbone: nets.Network) -> Head:
+        bias = math.log(FIRST_SCORE / (1 - FIRST_SCORE))
+        return CellHead(config, backbone, what=len(config.names), where=4, every_level=True, bias=bias)
+
+    def targets(self, samples: Sequence[Sample], placements: Sequence[Placement], warp: Warp) -> dict[str, np.ndarray]:
+        boxes, classes, ignore = moved([sample.boxes for sample in samples], self.config.names, placements, warp)
+        return {"boxes": boxes, "classes": classes, "ignore": ignore}
+
+    def loss(self, maps: Sequence[Tensor], targets: Mapping[str, Tensor]) -> Tensor:
+        return loss(maps, targets, self.config.shape[1:])

@@ -1,0 +1,124 @@
+"""How good a detector is: COCO's mean average precision, and how well it counts at its threshold."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from convolva.tasks.detect.decoder import Found
+from convolva.tasks.detect.matching import RECALLS, Matches, match
+from convolva.tasks.scorer import Evaluation, Interval, Scorer, bootstrap_interval
+from convolva.tasks.spatial.boxes import mean_box
+from convolva.tasks.spatial.scoring import mean, strangers, worst
+
+if TYPE_CHECKING:
+    from convolva.data.records import Dataset, Sample
+    from convolva.tasks.config import Config
+    from convolva.tasks.decoder import Predictions
+
+LOWEST_THRESHOLD = 0.05  # a weak model does not make up its count with guesses
+_ROUNDS = 100
+
+
+class DetectScorer(Scorer):
+    @staticmethod
+    def prepare(dataset: Dataset) -> Dataset:
+        return dataset.as_boxes()
+
+    def metrics(self, predictions: Predictions, samples: Sequence[Sample]) -> dict[str, float]:
+        return _mean_precisions(self._match(predictions, samples).precision)
+
+    def evaluate(self, predictions: Predictions, samples: Sequence[Sample]) -> Evaluation:
+        notes = strangers((name for sample in samples for name in sample.classes), self.config.names, "count as missed")
+        names, matches = self._names(samples), self._match(predictions, samples)
+        labelled, (found, right) = matches.labelled, matches.tally(self.config.threshold)
+        missed, added = (labelled - right).sum(1), (found - right).sum(1)
+        guessed = match(_mean_boxes(predictions, samples, names), samples, names)
+        counts = labelled.sum(1)
+        return Evaluation(
+            task=self.config.task,
+            images=len(samples),
+            metrics=_mean_precisions(matches.precision) | _counting(labelled, found, right),
+            intervals=_intervals(matches, found, right) if labelled.any() else {},
+            per_name={
+                name: _mean_precisions(matches.precision[..., label])
+                | _counting(labelled[:, [label]], found[:, [label]], right[:, [label]])
+                for label, name in enumerate(names)
+                if labelled[:, label].any() or found[:, label].any()
+            },
+            guess="always each class's mean box, and the median count",
+            guess_metrics=_mean_precisions(guessed.precision) | {"count_error": mean(abs(counts - np.median(counts)))},
+            worst=worst(
+                [sample.name for sample in samples],
+                missed + added,
+                lambda row: f"{missed[row]} of {counts[row]} missed, {added[row]} found that are not labelled",
+            ),
+            details={"threshold": self.config.threshold, "curve": _curve(matches, names)},
+            notes=notes,
+        )
+
+    def tune(self, predictions: Predictions, samples: Sequence[Sample]) -> Config:
+        """The threshold at which as many objects are found as were labelled, so that a count leans neither way."""
+        matches = self._match(predictions, samples)
+        labelled = matches.labelled.sum()
+        if not labelled:
+            return self.config
+        scores = np.pad(matches.score[~matches.excused[0]], (0, labelled + 1))
+        between = (scores[labelled - 1] + scores[labelled]) / 2
+        return replace(self.config, threshold=round(max(float(between), LOWEST_THRESHOLD), 4))
+
+    def _names(self, samples: Sequence[Sample]) -> list[str]:
+        unknown = {name for sample in samples for name in sample.classes} - set(self.config.names)
+        return [*self.config.names, *sorted(unknown)]
+
+    def _match(self, predictions: Predictions, samples: Sequence[Sample]) -> Matches:
+        return match([result.objects for result in predictions.results(0)], samples, self._names(samples))
+
+
+def _mean_precisions(precision: np.ndarray) -> dict[str, float]:
+    return {"mAP50-95": mean(precision), "mAP50": mean(precision[0])}
+
+
+def _counting(labelled: np.ndarray, found: np.ndarray, right: np.ndarray) -> dict[str, float]:
+    """From counts (pictures, classes). `count_error` is by how many objects a picture's count is off, on average."""
+    return {
+        "precision": right.sum() / found.sum() if found.any() else np.nan,
+        "recall": right.sum() / labelled.sum() if labelled.any() else np.nan,
+        "found": int(found.sum()),
+        "labelled": int(labelled.sum()),
+        "count_error": mean(abs(found.sum(1) - labelled.sum(1))),
+    }
+
+
+def _intervals(matches: Matches, found: np.ndarray, right: np.ndarray) -> dict[str, Interval]:
+    count = len(found)
+    draws = np.array(
+        [matches.resampled(rows) for rows in np.random.default_rng(0).integers(count, size=(_ROUNDS, count))]
+    )
+    spreads = {"mAP50-95": draws.mean(1), "mAP50": draws[:, 0]}
+
+    def counting(name: str) -> Interval:
+        return bootstrap_interval(lambda rows: _counting(matches.labelled[rows], found[rows], right[rows])[name], count)
+
+    return {name: tuple(np.nanpercentile(values, (2.5, 97.5))) for name, values in spreads.items()} | {
+        name: counting(name) for name in ("precision", "recall", "count_error") if found.any() or name != "precision"
+    }
+
+
+def _mean_boxes(predictions: Predictions, samples: Sequence[Sample], names: Sequence[str]) -> list[list[Found]]:
+    places = predictions.placements
+    boxes = [(box, place) for sample, place in zip(samples, places, strict=True) for box in sample.boxes]
+    guesses: list[list[Found]] = [[] for _ in samples]
+    for name in names:
+        if labelled := [(box, place) for box, place in boxes if box.label == name and not box.ignore]:
+            for guess, box in zip(guesses, mean_box(labelled, places), strict=True):
+                guess.append(Found(name, 1.0, box))
+    return guesses
+
+
+def _curve(matches: Matches, names: Sequence[str]) -> dict[str, object]:
+    lines = {name: line for name, line in zip(names, matches.precision[0].T, strict=True) if not np.isnan(line[0])}
+    return {"x_name": "recall", "y_name": "precision at IoU 0.5", "x": RECALLS, "lines": lines}

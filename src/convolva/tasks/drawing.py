@@ -1,0 +1,66 @@
+"""Captions, boxes and points, drawn so that they read on a picture of any size and colour."""
+
+from __future__ import annotations
+
+import colorsys
+import zlib
+from collections.abc import Mapping, Sequence
+from functools import cache
+
+from PIL import Image, ImageDraw, ImageFont
+
+Colour = tuple[int, ...]
+
+_GOLDEN = 0.618034  # steps of this share of the colour wheel keep any run of hues apart
+_SURE = 0.5  # a point that scores less is drawn hollow
+
+
+class Pen:
+    def __init__(self, picture: Image.Image) -> None:
+        self._canvas = ImageDraw.Draw(picture)
+        self._width, self._height = picture.size
+        self._line = max(1, round(max(picture.size) / 400))
+        self._font = _font(max(10, round(max(picture.size) / 50)))
+
+    def caption(self, text: str) -> None:
+        self._tag(text, 0, 0, (255, 255, 255))
+
+    def box(self, box: Sequence[float], label: str, score: float) -> None:
+        # By name, so that a class has one colour in every picture.
+        colour = _colour(zlib.crc32(label.encode(errors="replace")))
+        self._canvas.rectangle(tuple(box), outline=colour, width=self._line)
+        self._tag(f"{label} {score:.2f}", box[0], box[1] - self._tag_height, colour)
+
+    def points(self, points: Mapping[str, Sequence[float]], scores: Mapping[str, float]) -> None:
+        """Dots, named in a legend at the far side of the picture: beside them, the names would hide one another."""
+        radius = 1.5 + self._line
+        on_left = sum(x for x, _ in points.values()) > len(points) * self._width / 2
+        fits = len(points) * self._tag_height <= self._height
+        for index, (name, (x, y)) in enumerate(points.items()):
+            colour = _colour(index)
+            if fits:
+                self._tag(f"{name} {scores[name]:.2f}", 0 if on_left else self._width, index * self._tag_height, colour)
+            fill, outline = (colour, "black") if scores[name] >= _SURE else (None, colour)
+            self._canvas.circle((x - 0.5, y - 0.5), radius, fill, outline)
+
+    @property
+    def _tag_height(self) -> int:
+        return round(self._font.getbbox("Ag")[3]) + self._line
+
+    def _tag(self, text: str, x: float, y: float, colour: Colour) -> None:
+        """Text on a patch of colour, moved as far as it takes to stay in the picture."""
+        text = " ".join(text.split())
+        width = self._font.getlength(text) + 2 * self._line
+        x, y = max(0, min(x, self._width - width)), max(0, y)
+        self._canvas.rectangle((x, y, x + width, y + self._tag_height), colour)
+        self._canvas.text((x + self._line, y), text, "black", self._font)
+
+
+@cache
+def _font(size: int) -> ImageFont.FreeTypeFont | ImageFont.ImageFont:
+    return ImageFont.load_default(size)
+
+
+def _colour(index: int) -> Colour:
+    """Light enough for black text."""
+    return tuple(round(255 * part) for part in colorsys.hsv_to_rgb(index * _GOLDEN % 1, 0.65, 1))

@@ -1,0 +1,1 @@
+"""Named points, to a fraction of a pixel."""

@@ -1,0 +1,83 @@
+"""Each point has a heat map, and each cell says where, seen from its centre, the point lies."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from types import ModuleType
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from convolva.tasks.decoder import Array, Decoder, Result
+from convolva.tasks.drawing import Pen
+from convolva.tasks.spatial import cells
+
+if TYPE_CHECKING:
+    from PIL import Image
+
+    from convolva.data.resize import Placement
+
+NEAR = 2.0  # in strides: the cells this close to the peak share in the answer
+
+
+@dataclass(frozen=True)
+class Landmarks(Result):
+    """Every point, with a score that is low where it is hidden."""
+
+    points: Mapping[str, tuple[float, float]]
+    scores: Mapping[str, float]
+
+    def describe(self) -> str:
+        return ", ".join(f"{name} ({x:.1f}, {y:.1f}) {self.scores[name]:.0%}" for name, (x, y) in self.points.items())
+
+    def rows(self) -> list[dict[str, str | float]]:
+        row: dict[str, str | float] = {}
+        for name, (x, y) in self.points.items():
+            row |= {f"{name}_x": x, f"{name}_y": y, f"{name}_score": self.scores[name]}
+        return [row]
+
+    def draw(self, picture: Image.Image) -> None:
+        Pen(picture).points(self.points, self.scores)
+
+
+def votes(xp: ModuleType, maps: Sequence[Array], size: cells.Size) -> tuple[Array, Array]:
+    """Heat logits (pictures, points, cells), and where each cell puts each point (pictures, points, cells, 2)."""
+    heat, offsets = maps
+    _, points, rows, columns = heat.shape
+    offsets = xp.swapaxes(offsets.reshape(-1, points, 2, rows * columns), 2, 3)
+    return heat.reshape(-1, points, rows * columns), cells.centres(xp, heat, size) + offsets * cells.stride(heat, size)
+
+
+def near(xp: ModuleType, heat_map: Array, size: cells.Size, position: Array) -> Array:
+    """Which cells (..., cells) lie around `position` (..., 1, 2)."""
+    apart = cells.centres(xp, heat_map, size) - position
+    return (apart * apart).sum(-1) <= (NEAR * cells.stride(heat_map, size)) ** 2 * 1.1
+
+
+class LandmarksDecoder(Decoder):
+    @property
+    def columns(self) -> tuple[str, ...]:
+        return tuple(f"{name}_{part}" for name in self.config.names for part in ("x", "y", "score"))
+
+    def decode(self, xp: ModuleType, maps: Sequence[Array]) -> dict[str, Array]:
+        size = self.config.shape[1:]
+        if self.config.settings["loss"] == "squared":
+            rows = maps[0].reshape(-1, len(self.config.names), 3)
+            return {
+                "points": rows[..., 1:] * cells.constant(xp, size[::-1], rows),
+                "scores": xp.clip(rows[..., 0], 0, 1),
+            }
+        logits, positions = votes(xp, maps, size)
+        belief, visibility = cells.softmax(xp, logits)
+        # Only the highest peak counts: the mean of two would lie between them, on neither.
+        belief = belief * near(xp, maps[0], size, cells.at_peak(xp, logits, cells.centres(xp, maps[0], size)))
+        return {"points": cells.average(belief, positions), "scores": cells.sigmoid(xp, visibility) * belief.sum(-1)}
+
+    def result(self, image: str, arrays: Mapping[str, np.ndarray], placement: Placement, threshold: float) -> Landmarks:
+        names, points = self.config.names, placement.to_original(arrays["points"]).round(2).tolist()
+        return Landmarks(
+            image,
+            {name: (x, y) for name, (x, y) in zip(names, points, strict=True)},
+            dict(zip(names, arrays["scores"].tolist(), strict=True)),
+        )

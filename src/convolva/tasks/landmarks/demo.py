@@ -1,0 +1,36 @@
+"""Paper darts that point every way. A grey disc lies in each picture, and now and then it hides a corner."""
+
+import csv
+from pathlib import Path
+
+import numpy as np
+
+from convolva.tasks.recipe import Demo
+from convolva.tasks.spatial.shapes import SIDE, Canvas, demo, regular, splits
+
+CORNERS = {"nose": 1.0, "right_wing": -0.7 + 0.6j, "notch": -0.25, "left_wing": -0.7 - 0.6j}  # y runs downwards
+
+
+def write(folder: Path) -> Demo:
+    rng = np.random.default_rng(0)
+    for split, pictures in splits(600, 100).items():
+        rows = [["image", *(f"{name}_{axis}" for name in CORNERS for axis in "xy")]]
+        for index in range(pictures):
+            canvas = Canvas(rng)
+            rows.append([f"{index:04}.png", *_draw_dart(canvas, rng)])
+            canvas.save(folder / split / f"{index:04}.png")
+        with (folder / split / "labels.csv").open("w", newline="", encoding="utf-8") as file:
+            csv.writer(file).writerows(rows)
+    return demo(folder, epochs=12)
+
+
+def _draw_dart(canvas: Canvas, rng: np.random.Generator) -> list[str]:
+    """Returns an x and a y for each corner, empty for a hidden one."""
+    radius = rng.uniform(20, 34)
+    corners = np.array(list(CORNERS.values())) * radius * np.exp(2j * np.pi * rng.random())
+    points = np.stack([corners.real, corners.imag], 1) + rng.uniform(radius, SIDE - radius, 2)
+    canvas.polygon(points)
+    centre = rng.choice(points) + rng.uniform(-3, 3, 2) if rng.random() < 0.4 else rng.uniform(0, SIDE, 2)
+    reach = rng.uniform(7, 11)
+    canvas.polygon(regular(48, centre, reach), (128, 128, 128))
+    return ["" if np.linalg.norm(point - centre) < reach else f"{value:.2f}" for point in points for value in point]

@@ -1,0 +1,92 @@
+"""How good a landmark model is: how far its points lie from the labelled ones, in pixels of the original."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from convolva.errors import InputError
+from convolva.tasks.landmarks.labels import extents, poses
+from convolva.tasks.scorer import Evaluation, Scorer
+from convolva.tasks.spatial.scoring import intervals, mean, strangers, worst
+
+if TYPE_CHECKING:
+    from convolva.data.records import Sample
+    from convolva.tasks.decoder import Predictions
+
+# For PCK, a point is correct within this share of the diagonal of the box around its picture's labelled points,
+POSE_TOLERANCE = 0.1
+# or within this share of the picture's diagonal if that is more, because a lone point has no box.
+PICTURE_TOLERANCE = 0.01
+
+
+class LandmarksScorer(Scorer):
+    lower_is_better = True
+
+    def metrics(self, predictions: Predictions, samples: Sequence[Sample]) -> dict[str, float]:
+        truth = poses(samples, self.config.names)[..., :2]
+        return _means(_figures(_points(predictions), truth, _sizes(predictions)))
+
+    def evaluate(self, predictions: Predictions, samples: Sequence[Sample]) -> Evaluation:
+        names, sizes, scores = self.config.names, _sizes(predictions), predictions.arrays["scores"]
+        notes = strangers((point.name for sample in samples for point in sample.points), names, "are not scored")
+        labels = poses(samples, names)
+        truth, visible = labels[..., :2], labels[..., 2] == 1
+        if np.isnan(truth).all():
+            raise InputError(f"None of these {len(samples):,} pictures has a labelled point. Give some that do.")
+        figures = _figures(_points(predictions), truth, sizes)
+        errors = figures["pixel_error"]
+        by_sight = {"score_visible": scores[visible], "score_hidden": scores[~visible]}
+        fractions = truth / sizes[:, None]
+        usual = np.nansum(fractions, 0) / np.isfinite(fractions).sum(0).clip(1)
+        farthest = np.nan_to_num(errors).argmax(1)
+        return Evaluation(
+            task=self.config.task,
+            images=len(samples),
+            metrics=_means(figures)
+            | {"median_pixel_error": float(np.nanmedian(errors))}
+            | {name: mean(values) for name, values in by_sight.items() if values.size},
+            intervals=intervals(figures),
+            per_name={
+                name: {"images": int(np.isfinite(truth[:, column, 0]).sum())}
+                | _means({figure: values[:, column] for figure, values in figures.items()})
+                for column, name in enumerate(names)
+            },
+            guess="always each point's mean position",
+            guess_metrics=_means(_figures(usual * sizes[:, None], truth, sizes)),
+            worst=worst(
+                [sample.name for sample in samples],
+                np.nan_to_num(errors).max(1),
+                lambda row: f"{names[farthest[row]]} is {errors[row, farthest[row]]:.1f} pixels off",
+            ),
+            details={"curve": _curve(errors, names)},
+            notes=notes,
+        )
+
+
+def _points(predictions: Predictions) -> np.ndarray:
+    return np.array([list(result.points.values()) for result in predictions.results()])
+
+
+def _sizes(predictions: Predictions) -> np.ndarray:
+    return np.array([(place.width, place.height) for place in predictions.placements])
+
+
+def _figures(points: np.ndarray, truth: np.ndarray, sizes: np.ndarray) -> dict[str, np.ndarray]:
+    """A value for each point of each picture, NaN where it has no label."""
+    errors = np.linalg.norm(points - truth, axis=-1)
+    tolerance = np.maximum(POSE_TOLERANCE * extents(truth), PICTURE_TOLERANCE * np.linalg.norm(sizes, axis=-1))
+    return {"pixel_error": errors, "pck": np.where(np.isnan(errors), np.nan, errors <= tolerance[:, None])}
+
+
+def _means(figures: dict[str, np.ndarray]) -> dict[str, float]:
+    return {name: mean(values) for name, values in figures.items()}
+
+
+def _curve(errors: np.ndarray, names: Sequence[str]) -> dict[str, object]:
+    distances = np.linspace(0, 1.5 * np.nanpercentile(errors, 95), 51)
+    known = {name: column[~np.isnan(column)] for name, column in zip(names, errors.T, strict=True)}
+    lines = {name: (column[:, None] <= distances).mean(0) for name, column in known.items() if len(column)}
+    return {"x_name": "pixels", "y_name": "share of points within this distance", "x": distances, "lines": lines}

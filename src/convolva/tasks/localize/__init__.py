@@ -1,0 +1,1 @@
+"""Whether a picture holds an object, its one box, and its class."""

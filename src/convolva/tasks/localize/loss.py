@@ -1,0 +1,43 @@
+"""The losses for one box. A picture without an object teaches its absence, and nothing else.
+
+`targets` has `box` (pictures, 4), `label`, -1 where there is no object, and `counted`, false for a picture whose only
+objects are crowds or difficult ones.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from convolva.tasks.localize.decoder import votes
+from convolva.tasks.spatial import cells
+from convolva.tasks.spatial.boxes import generalised_iou
+from convolva.tasks.spatial.heat import bell, divergence, masked_mean, presence
+
+SPREAD = 0.15  # of the taught heat, as a share of the box's sides
+BOX_WEIGHT = 5.0
+
+
+def heat_loss(maps: Sequence[Tensor], targets: Mapping[str, Tensor], size: cells.Size, reach: float) -> Tensor:
+    heat, classes, boxes = votes(torch, maps, size, reach)
+    present, truth = targets["label"] >= 0, targets["box"]
+    low, high = truth[:, :2], truth[:, 2:]
+    spread = (SPREAD * (high - low)).clamp(min=cells.stride(maps[0], size) / 4)
+    wanted = bell(cells.centres(torch, maps[0], size), (low + high) / 2, spread[:, None])
+
+    misfit = (wanted * (1 - generalised_iou(torch, boxes, truth[:, None]))).sum(-1)
+    label = functional.cross_entropy(cells.average(wanted, classes), targets["label"].clamp(min=0), reduction="none")
+    found = masked_mean(divergence(heat, wanted) + BOX_WEIGHT * misfit + label, present)
+    return found + masked_mean(presence(heat, present), targets["counted"])
+
+
+def squared_loss(maps: Sequence[Tensor], targets: Mapping[str, Tensor], size: cells.Size) -> Tensor:
+    """The textbook's: the squared error of `[p, x, y, h, w, c1..cn]` with an object, and of `p` alone without."""
+    vector, present = maps[0], targets["label"] >= 0
+    low, high = (targets["box"] / vector.new_tensor(size[::-1] * 2)).split(2, -1)
+    classes = functional.one_hot(targets["label"].clamp(min=0), vector.shape[1] - 5)
+    error = (vector - torch.cat([present[:, None], (low + high) / 2, (high - low).flip(-1), classes], -1)).square()
+    return masked_mean(error[:, 0] + error[:, 1:].sum(-1) * present, targets["counted"])

@@ -1,0 +1,128 @@
+"""How good a localizer is: the overlap of its boxes, and how often presence and class are right."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from convolva.data.records import Box, Dataset, Finding, Sample, counted
+from convolva.tasks.localize.decoder import Localization
+from convolva.tasks.scorer import Evaluation, Scorer, proportion_interval
+from convolva.tasks.spatial.boxes import corners, iou, mean_box
+from convolva.tasks.spatial.scoring import intervals, mean, strangers, worst
+
+if TYPE_CHECKING:
+    from convolva.tasks.config import Config
+    from convolva.tasks.decoder import Predictions
+
+_THRESHOLDS = sorted(np.arange(1, 20) / 20, key=lambda threshold: abs(threshold - 0.5))
+
+
+def the_object(sample: Sample) -> Box | None:
+    """The largest of a picture's boxes that count."""
+    boxes = (box for box in sample.boxes if not box.ignore)
+    return max(boxes, key=lambda box: (box.x1 - box.x0) * (box.y1 - box.y0), default=None)
+
+
+class LocalizeScorer(Scorer):
+    @staticmethod
+    def prepare(dataset: Dataset) -> Dataset:
+        dataset = dataset.as_boxes()
+        several = tuple(sample.name for sample in dataset.samples if len(sample.classes) > 1)
+        if not several:
+            return dataset
+        samples = tuple(replace(one, boxes=(box,)) if (box := the_object(one)) else one for one in dataset.samples)
+        message = (
+            f"several boxes in {counted(len(several), 'picture')} of {len(samples):,}: localize uses the largest in "
+            "each. To find them all, use --task detect"
+        )
+        finding = Finding("several-boxes", message, several)
+        return replace(dataset, samples=samples, findings=(*dataset.findings, finding))
+
+    def metrics(self, predictions: Predictions, samples: Sequence[Sample]) -> dict[str, float]:
+        return _means(_figures(predictions.results(), samples))
+
+    def evaluate(self, predictions: Predictions, samples: Sequence[Sample]) -> Evaluation:
+        results, truth = predictions.results(), [the_object(sample) for sample in samples]
+        notes = strangers((box.label for box in truth if box), self.config.names, "count as wrong")
+        figures = _figures(results, samples)
+        verdicts = {name: figures[name][~np.isnan(figures[name])] for name in ("presence_accuracy", "class_accuracy")}
+        labels = np.array([box.label if box else None for box in truth])
+        # A false alarm or a miss is worse than any box, and a wrong class adds to a poor one.
+        badness = sum(np.nan_to_num(1 - values) for values in figures.values())
+        guess, guesses = _guess(predictions, truth)
+        return Evaluation(
+            task=self.config.task,
+            images=len(samples),
+            metrics=_means(figures),
+            intervals=intervals({"iou": figures["iou"]})
+            | {name: proportion_interval(int(hits.sum()), len(hits)) for name, hits in verdicts.items() if len(hits)},
+            per_name={
+                name: {"images": int(np.sum(labels == name))}
+                | _means({figure: values[labels == name] for figure, values in figures.items()})
+                for name in sorted({box.label for box in truth if box})
+            },
+            guess=guess,
+            guess_metrics=_means(_figures(guesses, samples)),
+            worst=worst(
+                [sample.name for sample in samples],
+                np.asarray(badness),
+                lambda row: _mistake(results[row], truth[row], figures["iou"][row]),
+            ),
+            details={"curve": _curve(figures["iou"])},
+            notes=notes,
+        )
+
+    def tune(self, predictions: Predictions, samples: Sequence[Sample]) -> Config:
+        """The threshold that gets presence right most often, where the pictures show both cases."""
+        present = np.array([the_object(sample) is not None for sample in samples])
+        judged = present | np.array([not sample.boxes for sample in samples])
+        scores, present = predictions.arrays["presence"][judged], present[judged]
+        if present.all() or not present.any():
+            return self.config
+        best = max(_THRESHOLDS, key=lambda threshold: np.sum((scores >= threshold) == present))
+        return replace(self.config, threshold=float(best))
+
+
+def _figures(results: Sequence[Localization], samples: Sequence[Sample]) -> dict[str, np.ndarray]:
+    """A value for each picture, NaN where it does not apply. A missed object has no overlap and the wrong class."""
+    overlap, presence, label = np.full((3, len(samples)), np.nan)
+    for row, (result, sample) in enumerate(zip(results, samples, strict=True)):
+        if truth := the_object(sample):
+            overlap[row] = iou(np, np.array(result.box), corners([truth])[0]) if result.present else 0
+            label[row] = result.label == truth.label
+        if truth or not sample.boxes:
+            presence[row] = result.present == (truth is not None)
+    return {"iou": overlap, "presence_accuracy": presence, "class_accuracy": label}
+
+
+def _means(figures: dict[str, np.ndarray]) -> dict[str, float]:
+    return {name: mean(values) for name, values in figures.items()}
+
+
+def _guess(predictions: Predictions, truth: Sequence[Box | None]) -> tuple[str, list[Localization]]:
+    places = predictions.placements
+    labelled = [(box, place) for box, place in zip(truth, places, strict=True) if box]
+    if not labelled:
+        return "always nothing", [Localization("", False, None, 0, None)] * len(truth)
+    label = Counter(box.label for box, _ in labelled).most_common(1)[0][0]
+    guesses = [Localization("", True, label, 1, box) for box in mean_box(labelled, places)]
+    return f"always the mean box and the commonest class, {label}", guesses
+
+
+def _mistake(result: Localization, truth: Box | None, overlap: float) -> str:
+    if truth is None:
+        return f"nothing, taken for {result.label} ({result.score:.0%})"
+    if not result.present:
+        return f"{truth.label}, missed ({result.score:.0%})"
+    return truth.label + (f", taken for {result.label}" if result.label != truth.label else "") + f", IoU {overlap:.2f}"
+
+
+def _curve(overlaps: np.ndarray) -> dict[str, object]:
+    levels, known = np.linspace(0, 1, 51), overlaps[~np.isnan(overlaps)]
+    lines = {"all": (known[:, None] >= levels).mean(0)} if len(known) else {}
+    return {"x_name": "IoU", "y_name": "share of objects with at least this IoU", "x": levels, "lines": lines}

@@ -1,0 +1,84 @@
+"""Arithmetic on boxes `[x0, y0, x1, y1]`, which lie along the last axis of NumPy arrays or of tensors."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from types import ModuleType
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from convolva.tasks.decoder import Array
+
+if TYPE_CHECKING:
+    from convolva.data.augment import Warp
+    from convolva.data.records import Box
+    from convolva.data.resize import Placement
+
+Corners = tuple[float, float, float, float]
+
+CORNERS = ("x0", "y0", "x1", "y1")
+IN_VIEW = 0.3  # an object with less of itself in the picture is neither taught nor taught against
+_TINY = 1e-9
+
+
+def corners(boxes: Sequence[Box]) -> np.ndarray:
+    return np.array([(box.x0, box.y0, box.x1, box.y1) for box in boxes], float).reshape(-1, 4)
+
+
+def moved(
+    pictures: Sequence[Sequence[Box]], names: Sequence[str], placements: Sequence[Placement], warp: Warp
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """A batch's boxes in the network's input, their classes, and which to ignore. Spare rows have class -1."""
+    shape = len(pictures), max(1, *map(len, pictures))
+    placed, classes, ignore = np.full((*shape, 4), np.nan), np.full(shape, -1), np.zeros(shape, bool)
+    index = {name: label for label, name in enumerate(names)}
+    for row, (boxes, placement) in enumerate(zip(pictures, placements, strict=True)):
+        placed[row, : len(boxes)] = placement.to_network(corners(boxes))
+        classes[row, : len(boxes)] = [index.get(box.label, 0) for box in boxes]
+        ignore[row, : len(boxes)] = [box.ignore or box.label not in index for box in boxes]
+    in_view = warp.in_view(placed)
+    ignore = (ignore | (in_view < IN_VIEW)) & (in_view > 0)
+    return np.nan_to_num(warp.boxes(placed)), np.where(in_view > 0, classes, -1), ignore
+
+
+def mean_box(labelled: Sequence[tuple[Box, Placement]], pictures: Sequence[Placement]) -> list[Corners]:
+    """The mean of some boxes as fractions of their pictures, in pixels of each of `pictures`."""
+    fractions = corners([box for box, _ in labelled]) / [(place.width, place.height) * 2 for _, place in labelled]
+    mean = fractions.mean(0)
+    return [rounded(mean * ((place.width, place.height) * 2)) for place in pictures]
+
+
+def rounded(box: Array) -> Corners:
+    x0, y0, x1, y1 = (round(edge, 2) for edge in box.tolist())
+    return x0, y0, x1, y1
+
+
+def area(boxes: Array) -> Array:
+    return (boxes[..., 2] - boxes[..., 0]) * (boxes[..., 3] - boxes[..., 1])
+
+
+def intersection(xp: ModuleType, first: Array, second: Array) -> Array:
+    width = xp.minimum(first[..., 2], second[..., 2]) - xp.maximum(first[..., 0], second[..., 0])
+    height = xp.minimum(first[..., 3], second[..., 3]) - xp.maximum(first[..., 1], second[..., 1])
+    return xp.clip(width, 0, None) * xp.clip(height, 0, None)
+
+
+def iou(xp: ModuleType, first: Array, second: Array) -> Array:
+    """Intersection over union. The leading axes broadcast."""
+    shared = intersection(xp, first, second)
+    return shared / (area(first) + area(second) - shared + _TINY)
+
+
+def generalised_iou(xp: ModuleType, first: Array, second: Array) -> Array:
+    """IoU less the empty share of the box around both, which still has a gradient when they do not meet."""
+    shared = intersection(xp, first, second)
+    union = area(first) + area(second) - shared + _TINY
+    sides = xp.maximum(first[..., 2:], second[..., 2:]) - xp.minimum(first[..., :2], second[..., :2])
+    return shared / union + union / (sides[..., 0] * sides[..., 1] + _TINY) - 1
+
+
+def around(xp: ModuleType, centres: Array, log_reach: Array, unit: Array) -> Array:
+    """Boxes whose left, top, right and bottom edges lie `unit * exp(log_reach)` from their centres."""
+    reach = unit * xp.exp(xp.clip(log_reach, None, 8))
+    return xp.concatenate([centres - reach[..., :2], centres + reach[..., 2:]], -1)

@@ -1,0 +1,60 @@
+"""A map as a list of cells, and a heat map as a belief about which cell holds something."""
+
+from __future__ import annotations
+
+from types import ModuleType
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from convolva.tasks.decoder import Array
+
+Size = tuple[int, int]  # height, width
+
+
+def flatten(xp: ModuleType, feature_map: Array) -> Array:
+    """(pictures, channels, rows, columns) as (pictures, cells, channels), row by row."""
+    _, channels, rows, columns = feature_map.shape
+    return xp.swapaxes(feature_map.reshape(-1, channels, rows * columns), 1, 2)
+
+
+def centres(xp: ModuleType, feature_map: Array, size: Size) -> Array:
+    """The x and y of each cell's centre, in pixels of an input of this size."""
+    rows, columns = feature_map.shape[-2:]
+    x, y = np.meshgrid((np.arange(columns) + 0.5) * size[1] / columns, (np.arange(rows) + 0.5) * size[0] / rows)
+    return constant(xp, np.stack([x.ravel(), y.ravel()], -1), feature_map)
+
+
+def constant(xp: ModuleType, values: ArrayLike, beside: Array) -> Array:
+    return xp.asarray(np.asarray(values, np.float32), device=beside.device)
+
+
+def stride(feature_map: Array, size: Size) -> float:
+    return size[1] / feature_map.shape[-1]
+
+
+def sigmoid(xp: ModuleType, logits: Array) -> Array:
+    return 1 / (1 + xp.exp(-xp.clip(logits, -80, None)))
+
+
+def softmax(xp: ModuleType, logits: Array) -> tuple[Array, Array]:
+    """Probabilities along the last axis, and the logarithm of the sum that they were divided by.
+
+    A heat map needs both. The probabilities say where the thing is. The logarithm, which a shift of the whole map
+    changes while the probabilities stay, is the logit that it is there at all.
+    """
+    top = xp.amax(logits, -1)
+    weights = xp.exp(logits - top[..., None])
+    total = weights.sum(-1)
+    return weights / total[..., None], top + xp.log(total)
+
+
+def at_peak(xp: ModuleType, heat: Array, values: Array) -> Array:
+    """The row of `values` (..., cells, k) at the cell where `heat` (..., cells) is highest, as (..., 1, k)."""
+    peak = xp.arange(heat.shape[-1], device=heat.device) == xp.argmax(heat, -1)[..., None]
+    return (values * peak[..., None]).sum(-2)[..., None, :]
+
+
+def average(weights: Array, values: Array) -> Array:
+    """The mean over cells of `values` (..., cells, k) under `weights` (..., cells)."""
+    return (weights[..., None] * values).sum(-2) / weights.sum(-1)[..., None]

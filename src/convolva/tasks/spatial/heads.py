@@ -1,0 +1,108 @@
+"""The heads: maps with a prediction in every cell, or the textbook's single vector."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from convolva import nets
+from convolva.errors import InputError
+from convolva.nets.blocks import ConvBlock
+from convolva.tasks.config import Config
+from convolva.tasks.network import Head
+
+
+class Pyramid(nn.Module):
+    """A feature pyramid: what the coarse maps know flows down into the fine ones. Maps go in and out finest first."""
+
+    def __init__(self, channels: Sequence[int], width: int) -> None:
+        super().__init__()
+        self.laterals = nn.ModuleList(ConvBlock(count, width, 1, activation=None) for count in channels)
+        self.blends = nn.ModuleList(ConvBlock(width, width) for _ in channels)
+
+    def forward(self, maps: Sequence[Tensor]) -> list[Tensor]:
+        levels: list[Tensor] = []
+        for feature_map, lateral, blend in reversed(list(zip(maps, self.laterals, self.blends, strict=True))):
+            x = lateral(feature_map)
+            if levels:
+                x = x + functional.interpolate(levels[0], size=x.shape[-2:], mode="nearest")
+            levels.insert(0, blend(x))
+        return levels
+
+
+class CellHead(Head):
+    """Two maps for the finest level of a pyramid, or for each level: logits that say what, and numbers that say where.
+
+    The logits start at `bias`, and the other numbers at zero.
+    """
+
+    def __init__(
+        self,
+        config: Config,
+        backbone: nets.Network,
+        what: int,
+        where: int,
+        *,
+        every_level: bool = False,
+        bias: float = 0,
+    ) -> None:
+        super().__init__()
+        maps = _tapped(config, backbone)
+        width = config.settings["width"]
+        levels = range(len(maps) if every_level else 1)
+        self.taps = tuple(feature_map.stage for feature_map in maps)
+        self.pyramid = Pyramid([feature_map.channels for feature_map in maps], width)
+        self.what = nn.ModuleList(_branch(width, what, bias) for _ in levels)
+        self.where = nn.ModuleList(_branch(width, where, 0) for _ in levels)
+
+    def forward(self, *maps: Tensor) -> tuple[Tensor, ...]:
+        levels = zip(self.pyramid(maps), self.what, self.where, strict=False)
+        return tuple(branch(level) for level, what, where in levels for branch in (what, where))
+
+
+class VectorHead(Head):
+    """The textbook's head: dense layers from the last map to one vector of fractions."""
+
+    def __init__(self, config: Config, backbone: nets.Network, outputs: int) -> None:
+        super().__init__()
+        last = _maps(config, backbone)[-1]
+        self.taps = (last.stage,)
+        # Flattened rather than pooled, because pooling forgets where things are.
+        self.reduce = ConvBlock(last.channels, 32, 1)
+        self.hidden = nn.Linear(32 * last.height * last.width, 256)
+        self.output = _quiet(nn.Linear(256, outputs), 0.5)
+
+    def forward(self, feature_map: Tensor) -> Tensor:
+        return self.output(functional.relu(self.hidden(torch.flatten(self.reduce(feature_map), 1))))
+
+
+def _branch(width: int, outputs: int, bias: float) -> nn.Module:
+    return nn.Sequential(ConvBlock(width, width), _quiet(nn.Conv2d(width, outputs, 1), bias))
+
+
+def _quiet(layer: nn.Conv2d | nn.Linear, bias: float) -> nn.Module:
+    """A last layer that starts by saying `bias` whatever it sees, so that its first errors spare the backbone."""
+    assert layer.bias is not None
+    nn.init.normal_(layer.weight, std=0.01)
+    nn.init.constant_(layer.bias, bias)
+    return layer
+
+
+def _maps(config: Config, backbone: nets.Network) -> tuple[nets.FeatureMap, ...]:
+    maps = backbone.feature_maps(config.shape)
+    if not maps:
+        raise InputError(
+            f"The network {config.network!r} has no feature maps, so it cannot say where things are. "
+            f"Give the task {config.task} a convolutional network, such as resnet18."
+        )
+    return maps
+
+
+def _tapped(config: Config, backbone: nets.Network) -> list[nets.FeatureMap]:
+    """The deepest map at each of the wanted strides, or at the nearest stride that this backbone has."""
+    deepest = {feature_map.stride: feature_map for feature_map in _maps(config, backbone)}
+    nearest = {min(deepest, key=lambda has: max(has / wanted, wanted / has)) for wanted in config.settings["strides"]}
+    return [deepest[stride] for stride in sorted(nearest)]

@@ -1,0 +1,106 @@
+"""The part of a recipe that the three tasks share, and the measurements of the data that they choose the rest from."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from convolva.data.images import UnreadableImage, read_header
+from convolva.data.records import counted
+from convolva.errors import InputError
+from convolva.tasks.recipe import Recipe
+from convolva.tasks.spatial.boxes import corners
+
+if TYPE_CHECKING:
+    from convolva.data.augment import Augmentation
+    from convolva.data.records import Dataset, Sample
+    from convolva.tasks.spatial.cells import Size
+
+STEP = 32  # the input's sides are multiples of the coarsest stride, so that each level halves exactly
+_MEASURED = 400  # pictures
+_VALIDATIONS = 8
+
+
+@dataclass(frozen=True)
+class Measured:
+    """Labelled pictures spread over the data, with their widths and heights."""
+
+    samples: Sequence[Sample]
+    sizes: np.ndarray
+
+    @classmethod
+    def of(cls, dataset: Dataset) -> Measured:
+        """Of the pictures that have a box or a point to learn from, whichever the data's kind is."""
+        labelled = [one for one in dataset.samples if (one.points if dataset.kind == "points" else one.classes)]
+        sizes = {}
+        for sample in labelled[:: math.ceil(len(labelled) / _MEASURED) or 1]:
+            with suppress(UnreadableImage):  # it is named when the pictures are decoded
+                header = read_header(sample.image)
+                sizes[sample] = header.width, header.height
+        if not sizes:
+            raise InputError(f"{dataset.source} has no readable training picture with {dataset.kind}. Label some.")
+        return cls(list(sizes), np.array(list(sizes.values())))
+
+    def objects(self) -> tuple[np.ndarray, np.ndarray]:
+        """The class of each box, and the root of its area as a share of its picture's longer side."""
+        labels, shares = [], []
+        for sample, size in zip(self.samples, self.sizes, strict=True):
+            boxes = corners([box for box in sample.boxes if not box.ignore])
+            labels += sample.classes
+            shares += list(np.sqrt((boxes[:, 2:] - boxes[:, :2]).prod(1)) / size.max())
+        return np.array(labels), np.array(shares)
+
+    def longer_side(self, needed: float, least: int, most: int) -> int:
+        """As near to `needed` as the limits allow. Pictures gain from being enlarged, but only up to a point."""
+        own = float(np.median(self.sizes.max(1)))
+        return _multiple(min(max(needed, min(least, own), 4 * STEP), most, max(2 * own, 4 * STEP)))
+
+    def shape(self, longer: int) -> Size:
+        """The smallest input with this longer side in which nearly all the pictures are as large as they can be."""
+        width, height = np.percentile(self.sizes / self.sizes.max(1, keepdims=True), 85, axis=0)
+        longer = max(2 * STEP, _multiple(longer))
+        # Rounded up, unless that would be almost all padding.
+        sides = (STEP * math.ceil(longer * side / max(width, height) / STEP - 0.05) for side in (height, width))
+        rows, columns = (max(2 * STEP, side) for side in sides)
+        return rows, columns
+
+
+def starting_recipe(
+    dataset: Dataset, asked: Mapping[str, Any], *, size: Size, effort: float, loss: str, augmentation: Augmentation
+) -> Recipe:
+    """Tuning a pretrained ResNet, whose 3x3 layers are what our kernels are fastest at.
+
+    A run has `effort / sqrt(pictures)` epochs: more pictures take longer, but each needs to be seen less often.
+    """
+    count, scratch = len(dataset.samples), asked.get("transfer") == "none"
+    epochs = asked.get("epochs", min(max(round(effort / math.sqrt(count)), 10), 300) * (3 if scratch else 1))
+    recipe = Recipe(
+        model="resnet18",
+        size=size,
+        fit="letterbox",
+        transfer="partial",
+        frozen=2,
+        epochs=epochs,
+        batch=4 if count < 500 else 8 if count < 4000 else 16,
+        loss=asked.get("loss", loss),
+        lr=2e-3,
+        backbone_lr=1.0 if scratch else 0.4,
+        weight_decay=0.05,
+        clip=10.0,
+        average=0.1,
+        augmentation=augmentation,
+        validation=min(0.2, max(0.1, 10 / count)),
+        validate_every=1 if "minutes" in asked else max(1, epochs // _VALIDATIONS),
+        reasons={"epochs": f"for {counted(count, 'picture')}", "transfer": "edges and textures are learned already"},
+    )
+    # Dense layers on a flattened map have a wide input, on which the usual rate takes too long a step.
+    return replace(recipe, lr=5e-4) if recipe.loss == "squared" else recipe
+
+
+def _multiple(length: float) -> int:
+    return STEP * round(length / STEP)

@@ -1,0 +1,42 @@
+"""What the three scorers have in common."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+
+import numpy as np
+
+from convolva.errors import InputError
+from convolva.tasks.scorer import WORST, Interval, Mistake, bootstrap_interval
+
+
+def mean(values: np.ndarray) -> float:
+    """Of the values that are not NaN, and NaN without any."""
+    known = values[~np.isnan(values)]
+    return float(known.mean()) if known.size else np.nan
+
+
+def intervals(figures: Mapping[str, np.ndarray]) -> dict[str, Interval]:
+    """For the mean of each figure. A row is a picture, drawn whole: errors within one picture go together."""
+
+    def interval(values: np.ndarray) -> Interval:
+        return bootstrap_interval(lambda rows: mean(values[rows]), len(values))
+
+    return {name: interval(values) for name, values in figures.items() if not np.isnan(values).all()}
+
+
+def worst(images: Sequence[str], badness: np.ndarray, message: Callable[[int], str]) -> list[Mistake]:
+    rows = np.argsort(-badness, kind="stable")[:WORST]
+    return [Mistake(images[row], float(badness[row]), message(row)) for row in rows if badness[row] > 0]
+
+
+def strangers(labelled: Iterable[str], known: Sequence[str], fate: str) -> list[str]:
+    """A note on the names in the labels that the model was not taught. Without one in common there is no score."""
+    given = set(labelled)
+    unknown = sorted(given - set(known))
+    if unknown and len(unknown) == len(given):
+        raise InputError(
+            f"The model knows none of the names in these labels ({', '.join(unknown[:8])}). "
+            f"Name them as the model does ({', '.join(known[:8])})."
+        )
+    return [f"Names that the model was not taught {fate}: {', '.join(unknown)}."] if unknown else []

@@ -1,0 +1,88 @@
+"""Pictures of shapes, for the demos. They are drawn large and then reduced, so edges fall between pixels."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+import numpy as np
+from PIL import Image, ImageDraw
+
+from convolva.tasks.recipe import Demo
+from convolva.tasks.spatial.boxes import intersection
+
+SIDE = 96
+SHAPES = {"circle": 48, "square": 4, "triangle": 3}  # as regular polygons
+NETWORK = (
+    "conv 16 3x3 stride=2 pad=1, batchnorm, relu, conv 32 3x3 stride=2 pad=1, batchnorm, relu, "
+    "residual 48 stride=2, residual 64 stride=2"
+)
+_FINE = 4
+_SHOWN = 6
+
+
+class Canvas:
+    """A dark, blotchy, grainy background to draw bright things on."""
+
+    def __init__(self, rng: np.random.Generator) -> None:
+        self._rng = rng
+        blotches = Image.fromarray(rng.integers(10, 110, (4, 4, 3), np.uint8))
+        self._picture = blotches.resize((SIDE * _FINE, SIDE * _FINE), Image.Resampling.BILINEAR)
+
+    def polygon(self, vertices: np.ndarray, colour: Sequence[int] | None = None) -> None:
+        fill = tuple(colour or self._rng.permutation([255, *self._rng.integers(60, 256, 2)]).tolist())
+        ImageDraw.Draw(self._picture).polygon((vertices * _FINE).ravel().tolist(), fill)
+
+    def save(self, path: Path) -> None:
+        pixels = np.asarray(self._picture.reduce(_FINE)) + self._rng.normal(0, 5, (SIDE, SIDE, 3))
+        path.parent.mkdir(parents=True, exist_ok=True)
+        Image.fromarray(pixels.clip(0, 255).astype(np.uint8)).save(path, compress_level=1)
+
+
+def regular(sides: int, centre: np.ndarray, radius: float, turn: float = 0.0) -> np.ndarray:
+    angles = turn + 2 * np.pi * np.arange(sides) / sides
+    return centre + radius * np.stack([np.cos(angles), np.sin(angles)], 1)
+
+
+def splits(train: int, held_out: int) -> dict[str, int]:
+    return {"train": train, "val": held_out, "test": held_out}
+
+
+def demo(folder: Path, **options: object) -> Demo:
+    unseen = sorted((folder / "test").glob("*.png"))[:_SHOWN]
+    return Demo(folder, tuple(unseen), {"model": NETWORK, "size": SIDE, "batch": 16, "lr": 5e-3, **options})
+
+
+def write_shapes(
+    folder: Path, sizes: dict[str, int], count: Callable[[np.random.Generator], int], radii: tuple[float, float]
+) -> None:
+    """A folder with COCO labels for each split. Each picture has up to `count` shapes, which do not touch."""
+    rng = np.random.default_rng(0)
+    for split, pictures in sizes.items():
+        annotations: list[dict[str, object]] = []
+        for index in range(pictures):
+            canvas = Canvas(rng)
+            for label, (x0, y0, x1, y1) in _scatter(canvas, rng, count(rng), radii):
+                box = [x0, y0, x1 - x0, y1 - y0]
+                annotations.append({"id": len(annotations), "image_id": index, "category_id": label, "bbox": box})
+            canvas.save(folder / split / f"{index:04}.png")
+        images = [{"id": i, "file_name": f"{i:04}.png", "width": SIDE, "height": SIDE} for i in range(pictures)]
+        categories = [{"id": label, "name": name} for label, name in enumerate(SHAPES)]
+        labels = {"images": images, "categories": categories, "annotations": annotations}
+        (folder / split / "labels.json").write_text(json.dumps(labels), encoding="utf-8")
+
+
+def _scatter(
+    canvas: Canvas, rng: np.random.Generator, count: int, radii: tuple[float, float]
+) -> list[tuple[int, list[float]]]:
+    drawn: list[tuple[int, list[float]]] = []
+    for _ in range(count):
+        label, radius = int(rng.integers(len(SHAPES))), rng.uniform(*radii)
+        centre = rng.uniform(radius, SIDE - radius, 2)
+        vertices = regular(list(SHAPES.values())[label], centre, radius, rng.uniform(0, 2 * np.pi))
+        box = np.concatenate([vertices.min(0), vertices.max(0)])
+        if not any(intersection(np, box, np.array(other)) for _, other in drawn):
+            canvas.polygon(vertices)
+            drawn.append((label, box.round(2).tolist()))
+    return drawn
