@@ -11,7 +11,7 @@ from convolva.model import folder
 from convolva.training import checkpoint
 from convolva.training.history import METRICS
 
-_OURS = (folder.CONFIG, folder.WEIGHTS, folder.RECORD, folder.REPORT, METRICS)
+_OURS = (folder.CONFIG, folder.WEIGHTS, folder.RECORD, folder.SEEN, folder.REPORT, METRICS)
 
 
 def default_destination(data: Path, reuse: bool) -> Path:

@@ -16,6 +16,7 @@ FORMAT = 1
 CONFIG = "config.json"  # written last: a folder that has it is finished
 WEIGHTS = "weights.safetensors"
 RECORD = "training.json"
+SEEN = "seen.bin"
 REPORT = "report.html"
 
 

@@ -22,6 +22,7 @@ from convolva.errors import InputError
 from convolva.model import folder
 from convolva.model.destination import check_destination, default_destination
 from convolva.model.predictor import Model, load
+from convolva.model.seen import digests
 from convolva.tasks.config import Config
 from convolva.tasks.decoder import plain
 from convolva.training import checkpoint
@@ -154,7 +155,11 @@ def _finish(lesson: Lesson, outcome: Outcome, asked: Mapping[str, Any], backend:
         "evaluations": evaluations,
         "findings": pictures.findings,
     }
-    files = {METRICS: as_csv(outcome.history), folder.RECORD: folder.as_json(plain(record))}
+    files = {
+        METRICS: as_csv(outcome.history),
+        folder.RECORD: folder.as_json(plain(record)),
+        folder.SEEN: digests(pictures.store, [*pictures.train, *(pictures.val if outcome.refitted else ())]),
+    }
     folder.write(out, config, weights, files)
     model.warm_up()
     if len(outcome.history) > 1:
@@ -177,7 +182,9 @@ def _shared(model: Model | None, out: Path, backend: Backend, team: Team) -> Mod
         return model
     config = team.share(json.dumps(model.config.to_json()).encode() if model else b"")
     weights = team.share((out / folder.WEIGHTS).read_bytes() if model else b"")
-    return model or (Model.from_weights(Config.from_json(json.loads(config)), weights, backend) if config else None)
+    return model or (
+        Model.from_weights(Config.from_json(json.loads(config)), weights, backend, out) if config else None
+    )
 
 
 def _divergence(lesson: Lesson, outcome: Outcome, out: Path) -> InputError:

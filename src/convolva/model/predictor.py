@@ -22,6 +22,7 @@ from convolva.data.images import ImageSource, UnreadableImage
 from convolva.errors import InputError
 from convolva.inference import batch_size, gather, in_batches
 from convolva.model import folder
+from convolva.model.seen import count_seen
 from convolva.tasks.config import Config
 from convolva.tasks.decoder import Predictions, Result
 
@@ -81,9 +82,16 @@ def load(
 class Model:
     """What `train` and `load` return. Several threads may use one at once."""
 
-    def __init__(self, config: Config, build: Callable[[], TaskNetwork], identity: str, backend: Backend) -> None:
-        """`identity` names the weights of the network that `build` makes."""
-        self.config, self.backend = config, backend
+    def __init__(
+        self,
+        config: Config,
+        build: Callable[[], TaskNetwork],
+        identity: str,
+        backend: Backend,
+        path: Path | None = None,
+    ) -> None:
+        """`identity` names the weights of the network that `build` makes. `path` is the model's folder, if it has one."""
+        self.config, self.backend, self.path = config, backend, path
         self.decoder = tasks.decoder_for(config.task)(config)
         self._build = build
         self._key = _digest(repr((identity, config.task, config.network, config.settings)).encode())
@@ -91,8 +99,8 @@ class Model:
         self._lock = threading.Lock()
 
     @classmethod
-    def from_weights(cls, config: Config, weights: bytes, backend: Backend, path: Path = Path()) -> Model:
-        """`weights` is the content of a safetensors file, and `path` the folder to name if it is damaged."""
+    def from_weights(cls, config: Config, weights: bytes, backend: Backend, path: Path) -> Model:
+        """`weights` is the content of a safetensors file."""
 
         def build() -> TaskNetwork:
             import safetensors.torch
@@ -107,7 +115,7 @@ class Model:
                 ) from error
             return network
 
-        return cls(config, build, _digest(weights), backend)
+        return cls(config, build, _digest(weights), backend, path)
 
     def __repr__(self) -> str:
         return f"<Model: {self.config.task}, {self.config.network}, {len(self.config.names)} names>"
@@ -170,9 +178,13 @@ class Model:
             scoring = prepare_scoring(dataset, self.config.resize, split, advance)
         show_findings(scoring.findings)
         evaluation = self.score(scoring.store, scoring.indices, scoring.split)
-        left_out = len(scoring.store) - len(scoring.indices)
-        notes = [f"Left out of the score, as copies of pictures in an earlier split: {left_out}."] if left_out else []
-        return replace(evaluation, notes=[*evaluation.notes, *notes])
+        notes = list(evaluation.notes)
+        if left_out := len(scoring.store) - len(scoring.indices):
+            notes.append(f"Copies of pictures in an earlier split are left out of the score: {left_out:,}.")
+        record = self.path and self.path / folder.SEEN
+        if record and record.is_file() and (seen := count_seen(record.read_bytes(), scoring.store, scoring.indices)):
+            notes.append(f"The model learned from {seen:,} of these pictures, so it will do worse on new ones.")
+        return replace(evaluation, notes=notes)
 
     def score(self, store: Store, indices: np.ndarray, split: str) -> Evaluation:
         """`evaluate`, for pictures that are decoded already."""

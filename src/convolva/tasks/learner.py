@@ -61,8 +61,11 @@ class Learner(ABC):
         """Figures of a training batch, each a mean over its pictures, to show beside the loss."""
         return {}
 
-    def revise(self, metrics: Mapping[str, float]) -> Recipe:
-        """The recipe on seeing how a `DenseHead` does alone. Not called where the user chose the transfer mode."""
+    def revise(self, network: TaskNetwork, head: Mapping[str, float], asked: Mapping[str, Any]) -> Recipe:
+        """The recipe on seeing the network, and the validation metrics of its head if that has been solved for.
+
+        The user's options overrule this one too.
+        """
         return self.recipe
 
     @classmethod

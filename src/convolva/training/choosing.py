@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import fields, replace
 from typing import TYPE_CHECKING, Any
 
@@ -18,6 +18,8 @@ if TYPE_CHECKING:
     from convolva.tasks.learner import Learner
 
 _ASKED = "as you asked"
+_SGD_RATE = 20  # times AdamW's
+_DECAY = {"sgd": 5e-4, "adamw": 0.01}
 _LOSS_OPTIONS = ("dropout", "label_smoothing", "balance")
 
 
@@ -27,9 +29,14 @@ def choose_recipe(learner: type[Learner], dataset: Dataset, survey: Survey, opti
     for name in _LOSS_OPTIONS:
         if options.get(name) and name not in learner.extras:
             raise InputError(f"{flag(name)} does not apply to this task. Leave it out.")
+    return settle(lambda asked: learner.propose(dataset, survey, asked), options)
+
+
+def settle(propose: Callable[[Mapping[str, Any]], Recipe], options: Mapping[str, Any]) -> Recipe:
+    """The task's proposal, given the options and what they imply, and then overruled by them."""
     implied = _implied_transfer(options)
     asked = {**options, "transfer": implied[0]} if implied else options
-    recipe = overrule(learner.propose(dataset, survey, asked), asked)
+    recipe = _overrule(propose(asked), asked)
     return replace(recipe, reasons={**recipe.reasons, "transfer": implied[1]}) if implied else recipe
 
 
@@ -52,8 +59,12 @@ def _implied_transfer(options: Mapping[str, Any]) -> tuple[str, str] | None:
     return None
 
 
-def overrule(recipe: Recipe, asked: Mapping[str, Any]) -> Recipe:
+def _overrule(recipe: Recipe, asked: Mapping[str, Any]) -> Recipe:
     """The recipe with everything that the user set. The task has already made a shape of `size`."""
+    if asked.get("optimizer", recipe.optimizer) != recipe.optimizer:
+        # SGD's steps follow the gradient's size, where AdamW's do not, so it needs other settings.
+        factor = _SGD_RATE if asked["optimizer"] == "sgd" else 1 / _SGD_RATE
+        recipe = replace(recipe, lr=recipe.lr * factor, weight_decay=_DECAY[asked["optimizer"]], clip=recipe.clip or 5)
     changes = {field.name: asked[field.name] for field in fields(Recipe) if field.name in asked.keys() - {"size"}}
     augmentation = Augmentation() if asked.get("augment") is False else recipe.augmentation
     if "flip" in asked:

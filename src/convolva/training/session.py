@@ -25,7 +25,7 @@ from convolva.tasks.decoder import Predictions
 from convolva.tasks.network import DenseHead
 from convolva.training import checkpoint
 from convolva.training.checkpoint import Checkpoint
-from convolva.training.choosing import describe_training, overrule
+from convolva.training.choosing import describe_training, settle
 from convolva.training.exact import DenseSolver, Examples
 from convolva.training.feed import Activations, Feed, Pictures, tensors
 from convolva.training.history import METRICS, Epoch, as_csv
@@ -73,8 +73,7 @@ class Session:
     def run(self) -> Outcome:
         solvable = isinstance(self._network.head, DenseHead) and self._learner.recipe.transfer != "none"
         solved, refit = self._solve_head() if solvable else (None, None)
-        if solved and solved.best and "transfer" not in self._asked and "frozen" not in self._asked:
-            self._revise(solved.best)
+        self._revise(solved)
         if solved and self._learner.recipe.transfer == "head":
             self._describe(None)
             self.announce(solved.history)
@@ -122,11 +121,11 @@ class Session:
         whole = {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
         return Examples(torch.from_numpy(features), tensors(whole, torch.device("cpu")))
 
-    def _revise(self, head: Epoch) -> None:
-        if len(self.lesson.pictures.val) and not self._asked.keys() & {"epochs", "minutes"}:
-            # The leader's figures, so that the whole team makes the same choice.
-            metrics = json.loads(self.team.share(json.dumps(head.metrics).encode()))
-            self._learner.recipe = overrule(self._learner.revise(metrics), self._asked)
+    def _revise(self, solved: Outcome | None) -> None:
+        metrics = solved.history[0].metrics if solved and len(self.lesson.pictures.val) else {}
+        # The leader's figures, so that the whole team makes the same choice.
+        metrics = json.loads(self.team.share(json.dumps(metrics).encode()))
+        self._learner.recipe = settle(lambda asked: self._learner.revise(self._network, metrics, asked), self._asked)
 
     def _tune(self, solved: Outcome | None) -> Outcome:
         pictures, minutes = self.lesson.pictures, self._asked.get("minutes")

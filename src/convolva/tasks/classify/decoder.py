@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from convolva.tasks.decoder import Array, Decoder, Result
+from convolva.tasks.drawing import Pen
 
 if TYPE_CHECKING:
     from PIL import Image
@@ -43,7 +44,7 @@ class Classification(Result):
         return [{"label": self.label or "", "score": self.score}]
 
     def draw(self, picture: Image.Image) -> None:
-        _caption(picture, self.describe())
+        Pen(picture).caption(self.describe())
 
 
 @dataclass(frozen=True)
@@ -57,7 +58,7 @@ class Labelling(Result):
         return [{"label": one.label, "score": one.score} for one in self.labels] or [{}]
 
     def draw(self, picture: Image.Image) -> None:
-        _caption(picture, self.describe())
+        Pen(picture).caption(self.describe())
 
 
 class ClassifyDecoder(Decoder):
@@ -80,9 +81,3 @@ class ClassifyDecoder(Decoder):
 
     def _labels(self, scores: np.ndarray, indices: np.ndarray) -> tuple[Label, ...]:
         return tuple(Label(self.config.names[index], float(scores[index])) for index in indices)
-
-
-def _caption(picture: Image.Image, text: str) -> None:
-    from convolva.tasks.drawing import Pen
-
-    Pen(picture).caption(text)

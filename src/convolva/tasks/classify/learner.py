@@ -14,7 +14,7 @@ from convolva.tasks.classify import recipes
 from convolva.tasks.classify.decoder import TOP
 from convolva.tasks.classify.labels import class_indices, label_matrix
 from convolva.tasks.learner import Learner
-from convolva.tasks.network import DenseHead
+from convolva.tasks.network import DenseHead, TaskNetwork
 
 if TYPE_CHECKING:
     from convolva import nets
@@ -50,8 +50,8 @@ class ClassifyLearner(Learner):
     def propose(dataset: Dataset, survey: Survey, asked: Mapping[str, Any]) -> Recipe:
         return recipes.propose(dataset, survey, asked)
 
-    def revise(self, metrics: Mapping[str, float]) -> Recipe:
-        return recipes.revise(self.recipe, metrics)
+    def revise(self, network: TaskNetwork, head: Mapping[str, float], asked: Mapping[str, Any]) -> Recipe:
+        return recipes.revise(self.recipe, network, head, asked)
 
     @staticmethod
     def head(config: Config, backbone: nets.Network) -> DenseHead:

@@ -1,4 +1,7 @@
-"""How to train a classifier on the data at hand."""
+"""How to train a classifier on the data at hand.
+
+`propose` knows the pictures. `revise` also knows the network, and how well a head does on its features.
+"""
 
 from __future__ import annotations
 
@@ -6,9 +9,11 @@ import math
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import replace
+from statistics import median
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+from torch import nn
 
 from convolva import nets
 from convolva.data.augment import Augmentation
@@ -18,14 +23,16 @@ from convolva.tasks.recipe import Recipe
 if TYPE_CHECKING:
     from convolva.data.records import Dataset
     from convolva.data.survey import Survey
+    from convolva.tasks.network import TaskNetwork
 
 BACKBONE = "mobilenet_v3_large"
 TINY = 64  # pixels a side, up to which a picture gives a pretrained network little to work with
 PLENTY = 10_000  # tiny pictures, from which a small network of their own does as well in less time
 IMBALANCE = 3  # the largest class against the smallest
-NEARLY_PERFECT = 0.99
+NEARLY_PERFECT = 0.99  # a head that scores this leaves nothing to tune for
+POOR = 0.75  # a head that scores less has features that do not suit the pictures
 
-_PHOTOS = Augmentation(mirror=True, rotate=10, scale=(0.9, 1.3), shift=0.05, brightness=0.2, contrast=0.2)
+_VARIED = Augmentation(mirror=True, rotate=10, scale=(0.9, 1.3), shift=0.03, brightness=0.2, contrast=0.2)
 
 
 def class_sizes(dataset: Dataset) -> np.ndarray:
@@ -40,98 +47,128 @@ def propose(dataset: Dataset, survey: Survey, asked: Mapping[str, Any]) -> Recip
             f"{dataset.source} has only the class {dataset.names[0]}, and a classifier needs two classes or more. "
             "Give each class a folder of its own, side by side."
         )
-    tiny = max(survey.height, survey.width) <= TINY
     if asked.get("transfer") == "none":
         recipe = _from_scratch(count, survey, asked)
-    elif tiny and count >= PLENTY and not asked.keys() & {"transfer", "model", "weights"}:
-        recipe = _from_scratch(count, survey, asked)
-        recipe = recipe.but(f"{count:,} tiny pictures are enough to learn from", transfer="none")
+    elif _side(survey) <= TINY and count >= PLENTY and not asked.keys() & {"transfer", "model", "weights"}:
+        why = f"{count:,} tiny pictures are enough to learn from"
+        recipe = _from_scratch(count, survey, asked).but(why, transfer="none")
     else:
         recipe = _transferred(count, survey, asked)
-    present = sizes[sizes > 0]
-    if not dataset.multi_label and present.max() >= IMBALANCE * present.min():
-        why = f"the largest class has {present.max() / present.min():.0f} times the pictures of the smallest"
-        recipe = recipe.but(why, balance=True)
     if dataset.multi_label:
         recipe = replace(recipe, label_smoothing=0.0)
-    return replace(recipe, validation=min(0.15, 3000 / count), settings={"multi_label": dataset.multi_label})
+    elif (ratio := sizes.max() / sizes[sizes > 0].min()) >= IMBALANCE:
+        recipe = recipe.but(f"the largest has {ratio:.0f} times the pictures of the smallest", balance=True)
+    validation = min(0.15, max(3000, 10 * len(sizes)) / count)  # more would add little certainty
+    return replace(recipe, validation=validation, settings={"multi_label": dataset.multi_label})
 
 
-def revise(recipe: Recipe, metrics: Mapping[str, float]) -> Recipe:
-    name, score = next(iter(metrics.items()))
-    alone = f"the head alone reaches {score:.1%} {name}"
-    if score >= NEARLY_PERFECT:
-        return recipe.but(f"{alone}, which leaves nothing to tune for", transfer="head")
-    return recipe.but(f"{alone}; tuning the later stages usually adds a few points", transfer="partial")
+def revise(recipe: Recipe, network: TaskNetwork, head: Mapping[str, float], asked: Mapping[str, Any]) -> Recipe:
+    if recipe.transfer == "none":
+        return _with_scratch_rate(recipe, network)
+    if head and "transfer" not in asked:
+        name, score = next(iter(head.items()))
+        alone = f"the head alone reaches {score:.1%} {name}"
+        if score >= NEARLY_PERFECT and not asked.keys() & {"epochs", "minutes"}:
+            recipe = recipe.but(f"{alone}, which leaves nothing to tune for", transfer="head")
+        elif score < POOR:
+            recipe = recipe.but(f"{alone}, so ImageNet's features do not suit these pictures", transfer="full")
+        elif recipe.transfer == "partial":
+            recipe = recipe.but(f"{alone}, so the early features suit these pictures", transfer="partial")
+    # Photos share ImageNet's statistics, and a few hundred would only estimate them worse. Other pictures do not.
+    keep = recipe.transfer == "partial" or not any(isinstance(layer, nn.BatchNorm2d) for layer in network.modules())
+    # AdamW moves a weight by about the rate, and pretrained networks' weights differ tenfold in size.
+    weights = [weight for weight in network.stages[-2:].parameters() if weight.ndim > 1]
+    typical = median(weight.square().mean().sqrt().item() for weight in weights)
+    lr = float(f"{typical * (0.003 if keep else 0.01):.1g}")
+    why = "small beside the pretrained weights"
+    return replace(recipe.but(why, lr=lr), optimizer="adamw", keep_statistics=keep)
 
 
 def _transferred(count: int, survey: Survey, asked: Mapping[str, Any]) -> Recipe:
-    model, transfer = asked.get("model", BACKBONE), asked.get("transfer", "partial")
+    model = asked.get("model", BACKBONE)
     usual = nets.describe(model).size
-    size, why = _size(survey, asked, side=int(np.clip(3 * _side(survey), usual * 3 / 7, usual)))
-    epochs = int(np.clip(round(8 * (1000 / count) ** 0.4), 3, 20))
-    return Recipe(
+    # Small pictures are enlarged, because a pretrained network shrinks its input 32 times.
+    side = int(np.clip(3 * _side(survey), usual * 3 / 7, usual))
+    recipe = Recipe(
         model=model,
-        size=size,
+        size=_size(model, side, survey, asked),
         fit="stretch",
-        transfer=transfer,
+        transfer="partial",
         frozen=3,
-        keep_statistics=True,
-        epochs=epochs,
-        batch=32,
+        epochs=int(np.clip(round(10 * (1000 / count) ** 0.4), 3, 20)),
+        batch=32 if count >= 400 else 16,
         loss="cross-entropy",
-        lr=2e-4,
+        average=0.3,
         dropout=0.2,
-        label_smoothing=0.0 if transfer == "head" else 0.1,
-        augmentation=_PHOTOS,
-        views=None if "minutes" in asked else 4,
-        reasons={"model": "pretrained on ImageNet, with the best features for its cost", "size": why},
+        label_smoothing=0.0 if asked.get("transfer") == "head" else 0.1,
+        augmentation=_VARIED,
+        views=None if "minutes" in asked else 5,
+        reasons={"model": "pretrained on ImageNet; the best features for their cost", "size": _about(survey)},
     )
+    if survey.grey or _side(survey) <= TINY:
+        return recipe.but(f"{'grey' if survey.grey else 'tiny'} pictures are unlike ImageNet's photos", transfer="full")
+    return recipe
 
 
 def _from_scratch(count: int, survey: Survey, asked: Mapping[str, Any]) -> Recipe:
-    description = nets.describe(asked["model"]) if "model" in asked else None
-    if description is None or description.kind == "line":
-        side = min(_side(survey), TINY if description is None else 224)
+    model, side = asked.get("model"), _side(survey)
+    if model is None:
+        side = min(side, 96)
+    elif (description := nets.describe(model)).kind == "line":
+        side = min(side, description.size)
     else:
-        side = int(np.clip(_side(survey), min(description.size, 96), description.size))
-    size, why = _size(survey, asked, side)
-    small = max(size) <= TINY
+        side = int(np.clip(side, min(description.size, 96), description.size))
+    size = _size(model, side, survey, asked)
+    tiny = _side(survey) <= TINY
     return Recipe(
-        model=asked.get("model") or _small_network(size),
+        model=model or _small_network(size),
         size=size,
         fit="stretch",
         transfer="none",
         epochs=int(np.clip(round(8 * (60_000 / count) ** 0.4), 8, 60)),
-        batch=128 if small and count >= PLENTY else 32,
+        batch=128 if max(size) <= TINY and count >= PLENTY else 32,
         loss="cross-entropy",
-        lr=3e-3,
         weight_decay=0.05,
         warmup=0.2,
         schedule="linear",
         label_smoothing=0.1,
-        augmentation=Augmentation(mirror=True, shift=0.04) if small else _PHOTOS,
-        reasons={"model": "small, to suit the pictures and learn quickly from scratch", "size": why},
+        augmentation=Augmentation(mirror=True, shift=0.04) if tiny else _VARIED,
+        reasons={"model": "a small network learns soonest from scratch", "size": _about(survey)},
     )
+
+
+def _with_scratch_rate(recipe: Recipe, network: TaskNetwork) -> Recipe:
+    def weights(kind: type[nn.Module], part: nn.Module) -> int:
+        return sum(p.numel() for layer in part.modules() if isinstance(layer, kind) for p in layer.parameters())
+
+    convolutions = weights(nn.Conv2d, network)
+    unnormalised = weights(nn.Linear, network.head.pool) + (0 if weights(nn.BatchNorm2d, network) else convolutions)
+    if unnormalised > 2e6:
+        return recipe.but("low, because large layers without batch norm die easily", lr=2e-4, optimizer="adamw")
+    return replace(recipe, lr=1e-3 if convolutions > 2e6 else 5e-3, optimizer="adamw")
 
 
 def _small_network(size: tuple[int, int]) -> str:
     """A line of 3x3 layers that halves the picture until at most 8 cells are left a side."""
-    widths = [32]
-    while min(size) >> (len(widths) - 1) > 8 and len(widths) < 6:
-        widths.append(min(2 * widths[-1], 256))
-    blocks = [f"conv {width} 3x3 same, bn, relu" for width in widths]
-    stages = [blocks[0], *(f"maxpool 2, {block}, {block}" for block in blocks[1:] or blocks)]
-    return ", ".join([*stages, "gap"])
+    halvings = int(np.clip(math.ceil(math.log2(min(size) / 8)), 0, 5))
+    blocks = [f"conv {min(32 << level, 256)} 3x3 same, bn, relu" for level in range(halvings + 1)]
+    later = [f"maxpool 2, {block}, {block}" for block in blocks[1:]]
+    return ", ".join([blocks[0], *(later or blocks * 2), "gap"])
+
+
+def _size(model: str | None, side: int, survey: Survey, asked: Mapping[str, Any]) -> tuple[int, int]:
+    """As many pixels as a square of this side, in about the shape of the pictures."""
+    if "size" in asked:
+        return asked["size"], asked["size"]
+    if side <= TINY or (model and nets.describe(model).kind == "timm"):  # some of timm's take squares only
+        return side, side
+    tallness = math.sqrt(np.clip(survey.height / survey.width, 1 / 4, 4))
+    return max(32 * round(side * tallness / 32), TINY), max(32 * round(side / tallness / 32), TINY)
 
 
 def _side(survey: Survey) -> int:
     return round(math.sqrt(survey.height * survey.width))
 
 
-def _size(survey: Survey, asked: Mapping[str, Any], side: int) -> tuple[tuple[int, int], str]:
-    if "size" in asked:
-        return (asked["size"], asked["size"]), ""
-    if side > TINY:
-        side = 32 * round(side / 32) if side % 32 and side < 224 else side
-    return (side, side), f"the pictures are about {survey.width}x{survey.height}"
+def _about(survey: Survey) -> str:
+    return f"the pictures are about {survey.width}x{survey.height}"
