@@ -20,7 +20,7 @@ def named(**layers: nn.Module | None) -> OrderedDict[str, nn.Module]:
 
 
 class ConvBlock(nn.Sequential):
-    """Convolution, batch norm, activation. It pads to keep the size, and has a bias only without the norm."""
+    """Convolution, batch norm, activation. It pads to keep the size, and by default has a bias only without the norm."""
 
     def __init__(
         self,
@@ -31,11 +31,12 @@ class ConvBlock(nn.Sequential):
         *,
         groups: int = 1,
         norm: bool = True,
+        bias: bool = False,
         activation: Activation | None = nn.ReLU,
     ) -> None:
         super().__init__(
             named(
-                conv=nn.Conv2d(inputs, outputs, kernel, stride, kernel // 2, groups=groups, bias=not norm),
+                conv=nn.Conv2d(inputs, outputs, kernel, stride, kernel // 2, groups=groups, bias=bias or not norm),
                 norm=nn.BatchNorm2d(outputs) if norm else None,
                 act=activation() if activation else None,
             )
@@ -53,7 +54,9 @@ class VGGBlock(nn.Sequential):
     """Several 3x3 convolutions, then a 2x2 max pool."""
 
     def __init__(self, inputs: int, outputs: int, convolutions: int = 2, *, norm: bool = False) -> None:
-        layers = [ConvBlock(outputs if index else inputs, outputs, norm=norm) for index in range(convolutions)]
+        layers = [
+            ConvBlock(outputs if index else inputs, outputs, norm=norm, bias=True) for index in range(convolutions)
+        ]
         super().__init__(*layers, nn.MaxPool2d(2))
 
 

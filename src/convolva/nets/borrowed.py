@@ -17,6 +17,9 @@ from convolva.nets.loading import MismatchError
 from convolva.nets.network import Network, Shape, stride_between
 
 
+_OUR_PARTS = ("stages.", "pool.", "classifier.")
+
+
 def timm_model(name: str, shape: Shape, classes: int | None, tensors: dict[str, Tensor] | None = None) -> Any:
     """timm's own module."""
     options: dict[str, Any] = {"in_chans": shape[0], "num_classes": classes}
@@ -37,7 +40,7 @@ def timm_model(name: str, shape: Shape, classes: int | None, tensors: dict[str, 
 def from_timm(name: str, shape: Shape, classes: int | None, file: Path | None) -> Network:
     """A network whose body is a plain chain is cut into stages. Any other is one stage that ends in a vector."""
     tensors = read_tensors(file) if file else None
-    if tensors and "classifier.weight" in tensors and any(key.startswith("stages.") for key in tensors):
+    if tensors and "classifier.weight" in tensors and all(key.startswith(_OUR_PARTS) for key in tensors):
         return _from_our_file(name, shape, classes, tensors)
     model = timm_model(name, shape, classes, tensors).eval()
     image = torch.linspace(-1, 1, shape[0] * shape[1] * shape[2]).view(1, *shape)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from difflib import get_close_matches
@@ -103,7 +104,7 @@ def describe(network: str) -> Description:
 
 def _letters(name: str) -> str:
     """What `ResNet-18` and `resnet18` have in common."""
-    return name.lower().replace("-", "").replace("_", "")
+    return re.sub(r"[-_ ]", "", name.lower())
 
 
 def _describe_timm(name: str) -> Description:

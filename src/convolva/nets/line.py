@@ -11,7 +11,6 @@ from itertools import groupby
 
 from torch import nn
 
-from convolva.console import note
 from convolva.errors import InputError
 from convolva.nets import blocks
 from convolva.nets.network import Network, Shape, stride_between
@@ -51,8 +50,6 @@ def from_line(line: str, shape: Shape, classes: int | None) -> Network:
         layers.pop()  # the loss and the decoder apply it
     if layers[-1].word == "dense":
         (typed,) = layers.pop().output
-        if classes not in (None, typed):
-            note(f"The line's last dense layer has {typed} outputs and there are {classes} classes: using {classes}.")
         classes = classes or typed
         flatten: nn.Module = nn.Flatten()
         width = math.prod(layers[-1].output if layers else shape)
@@ -61,7 +58,7 @@ def from_line(line: str, shape: Shape, classes: int | None) -> Network:
     maps = [layer for layer in layers if len(layer.output) == 3]
     stages = [_chain(list(group)) for _, group in groupby(maps, lambda layer: _stride(shape, layer))]
     pool = _chain(layers[len(maps) :]) or flatten
-    return Network(stages, pool, nn.Linear(width, classes or 1000))
+    return Network(stages or [nn.Identity()], pool, nn.Linear(width, classes or 1000))
 
 
 def _stride(shape: Shape, layer: _Layer) -> int:

@@ -1,0 +1,141 @@
+import zlib
+
+import pytest
+import torch
+from sklearn.datasets import load_digits
+from torch import nn
+
+from convolva import nets
+from convolva.errors import InputError
+
+PUBLISHED = {
+    "lenet": 61_706,
+    "alexnet": 62_378_344,
+    "zfnet": 62_378_344 - 96 * 3 * (11**2 - 7**2),
+    "vgg11": 132_863_336,
+    "vgg13": 133_047_848,
+    "vgg16": 138_357_544,
+    "vgg19": 143_667_240,
+    "vgg16_bn": 138_365_992,
+    "googlenet": 6_998_552,
+    "resnet18": 11_689_512,
+    "resnet34": 21_797_672,
+    "resnet50": 25_557_032,
+    "resnet101": 44_549_160,
+    "resnet152": 60_192_808,
+    "seresnet50": 28_088_024,
+    "mobilenet_v1": 4_231_976,
+    "mobilenet_v2": 3_504_872,
+    "mobilenet_v3_large": 5_483_032,
+}
+# One of each family, at a small size that it accepts.
+FAMILIES = {
+    "lenet": 28,
+    "alexnet": 63,
+    "zfnet": 63,
+    "vgg11": 32,
+    "googlenet": 32,
+    "resnet18": 32,
+    "seresnet50": 32,
+    "mobilenet_v1": 32,
+    "mobilenet_v2": 32,
+    "mobilenet_v3_large": 32,
+}
+
+
+def parameters(module):
+    return sum(parameter.numel() for parameter in module.parameters())
+
+
+@pytest.mark.parametrize("name", PUBLISHED)
+def test_published_parameter_counts(name):
+    assert parameters(nets.outline(name)) == PUBLISHED[name]
+
+
+def test_lenet_layer_by_layer():
+    layers = [module for module in nets.outline("lenet").modules() if isinstance(module, nn.Conv2d | nn.Linear)]
+    assert list(map(parameters, layers)) == [156, 2_416, 48_120, 10_164, 850]
+
+
+def test_googlenet_has_the_outputs_of_its_papers_table():
+    net = nets.outline("googlenet")
+    blocks = [module for module in net.modules() if isinstance(module, nets.Inception)]
+    assert [block.outputs for block in blocks] == [256, 480, 512, 512, 512, 528, 832, 832, 1024]
+    assert {block.five[1].conv.kernel_size for block in blocks} == {(5, 5)}
+    assert [found.height for found in net.feature_maps((3, 224, 224))] == [112, 56, 28, 14, 7]
+
+
+@pytest.mark.parametrize(("name", "sizes"), [("alexnet", [55, 27, 13, 6]), ("zfnet", [110, 26, 13, 6])])
+def test_the_sizes_in_the_papers_figures(name, sizes):
+    assert [found.height for found in nets.outline(name).feature_maps((3, 224, 224))] == sizes
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_any_classes_channels_and_size(name):
+    size = FAMILIES[name] + 3, 2 * FAMILIES[name] + 1
+    net = nets.create(name, classes=7, channels=5, size=size).eval()
+    logits = net(torch.randn(2, 5, *size))
+    assert logits.shape == (2, 7) and logits.isfinite().all()
+
+
+@pytest.mark.parametrize(("name", "least"), [("lenet", 12), ("alexnet", 63), ("zfnet", 53), ("vgg11", 32)])
+def test_too_small_an_input_is_told_the_least_that_works(name, least):
+    nets.outline(name, size=least)
+    with pytest.raises(InputError, match=f"at least {least}\\."):
+        nets.outline(name, size=least - 1)
+
+
+def test_feature_maps_leave_the_network_as_it_was():
+    net = nets.create("resnet18")
+    net.stages[0].eval()
+    maps = net.feature_maps((3, 64, 96))
+    assert [(m.channels, m.stride, m.width) for m in maps[1:]] == [
+        (64, 4, 24),
+        (128, 8, 12),
+        (256, 16, 6),
+        (512, 32, 3),
+    ]
+    assert not net.stages[0].training and net.stages[1].training
+    assert not any(value for key, value in net.state_dict().items() if key.endswith("num_batches_tracked"))
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_every_family_learns_from_scratch(name):
+    torch.manual_seed(0)
+    images, labels = map(torch.tensor, load_digits(n_class=2, return_X_y=True))
+    images = nn.functional.interpolate(images.view(-1, 1, 8, 8).float() / 6 - 0.8, FAMILIES[name], mode="bilinear")
+    net = nets.create(name, classes=2, channels=1, size=FAMILIES[name]).to(memory_format=torch.channels_last)
+    optimiser = torch.optim.Adam(net.parameters(), 1e-3 if parameters(net) < 10**7 else 5e-5, fused=True)
+    for batch in torch.arange(16 * 14).view(-1, 16):
+        optimiser.zero_grad()
+        nn.functional.cross_entropy(net(images[batch]), labels[batch]).backward()
+        optimiser.step()
+    with torch.no_grad():  # with the batch's own statistics: a few steps do not settle the running ones
+        assert (net(images[-64:]).argmax(1) == labels[-64:]).float().mean() > 0.8
+
+
+@pytest.mark.parametrize("typed", ["ResNet-18", " resnet_18 ", "ResNet 18"])
+def test_names_as_people_type_them(typed):
+    assert nets.describe(typed) == nets.describe("resnet18")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"network": "resnet19"}, "Did you mean resnet1"),
+        ({"network": "lenet", "classes": 0}, "classes must be at least 1"),
+        ({"network": "lenet", "pretrained": True}, "no pretrained weights"),
+        ({"network": "conv 64, dense 4096"}, "over the limit"),
+    ],
+)
+def test_mistakes_are_named(arguments, message):
+    with pytest.raises(InputError, match=message):
+        nets.create(**arguments)
+
+
+def test_saved_models_keep_fitting():
+    """Model folders hold weights by these names, and must open in every later release."""
+    line = "conv 8 2 same, bn, residual 9 se, bottleneck, separable, inverted, inception 8, vgg 4, se, dense 4, dense 2"
+    names = [*FAMILIES, "vgg11_bn", line]
+    keys = [[(key, *value.shape) for key, value in nets.outline(name).state_dict().items()] for name in names]
+    assert zlib.crc32(repr(keys).encode()) == 1343172722

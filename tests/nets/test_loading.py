@@ -1,0 +1,121 @@
+"""Weights saved by timm and torchvision, with random values so that nothing is downloaded."""
+
+import pytest
+import timm
+import torch
+import torchvision
+from safetensors.torch import save_file
+from torch import nn
+
+from convolva import nets
+from convolva.errors import InputError
+from convolva.nets.loading import load
+
+
+def scrambled(module):
+    """With every batch norm different, so that two of them changing places would show."""
+    torch.manual_seed(0)
+    for norm in module.modules():
+        if isinstance(norm, nn.BatchNorm2d):
+            nn.init.uniform_(norm.weight, 0.5, 1)
+            nn.init.uniform_(norm.bias, -0.5, 0.5)
+            norm.momentum = 1.0
+    with torch.no_grad():
+        module.train()(torch.randn(4, 3, 64, 64))
+    return module.eval()
+
+
+@torch.no_grad()
+def assert_same_logits(ours, theirs, size=64):
+    x = torch.randn(2, 3, size, size)
+    expected = theirs.eval()(x)
+    assert (ours.eval()(x) - expected).norm() < 1e-4 * expected.norm()
+
+
+@pytest.fixture(scope="module")
+def resnet():
+    return scrambled(torchvision.models.resnet18(num_classes=7))
+
+
+@pytest.fixture(scope="module")
+def resnet_file(resnet, tmp_path_factory):
+    path = tmp_path_factory.mktemp("weights") / "resnet18.pth"
+    torch.save(resnet.state_dict(), path)
+    return path
+
+
+@pytest.mark.parametrize("name", ["resnet34", "resnet50", "mobilenet_v2", "mobilenet_v3_large"])
+def test_torchvisions_definitions(name):
+    theirs, ours = scrambled(torchvision.models.get_model(name)), nets.outline(name)
+    load(ours, dict(sorted(theirs.state_dict().items())), None)
+    assert_same_logits(ours, theirs)
+
+
+@pytest.mark.parametrize("name", ["seresnet50", "mobilenet_v1"])
+def test_timms_definitions(name):
+    theirs = scrambled(timm.create_model(nets.describe(name).weights.source.removeprefix("timm/")))
+    ours = nets.outline(name)
+    load(ours, dict(sorted(theirs.state_dict().items())), None)
+    assert_same_logits(ours, theirs)
+
+
+def test_vgg_with_batch_norm_on_a_small_input():
+    theirs = torchvision.models.vgg11_bn(init_weights=False)
+    ours = nets.outline("vgg11_bn", size=96)
+    load(ours, scrambled(theirs).state_dict(), None)
+    assert ours.pool.dense[1].in_features == 512 * 3 * 3
+    assert_same_logits(ours, theirs, size=96)
+
+
+def test_a_state_dict_keeps_its_own_classes(resnet, resnet_file):
+    assert_same_logits(nets.create("resnet18", weights=resnet_file), resnet)
+    assert_same_logits(nets.create("timm:resnet18", weights=resnet_file), resnet)
+
+
+def test_other_classes_change_only_the_classifier(resnet_file):
+    kept, changed = (nets.create("resnet18", classes, weights=resnet_file).eval() for classes in (7, 3))
+    x = torch.randn(1, 3, 32, 32)
+    assert changed(x).shape == (1, 3) and torch.equal(kept.features(x), changed.features(x))
+    assert all(parameter.requires_grad for parameter in changed.parameters())
+
+
+@pytest.mark.parametrize("channels", [1, 4])
+def test_other_channels_see_grey_as_rgb_does(resnet, resnet_file, channels):
+    grey = torch.randn(1, 1, 32, 32)
+    net = nets.create("resnet18", channels=channels, weights=resnet_file).eval()
+    torch.testing.assert_close(net(grey.repeat(1, channels, 1, 1)), resnet(grey.repeat(1, 3, 1, 1)), atol=1e-4, rtol=0)
+
+
+def test_a_half_precision_checkpoint_from_data_parallel(resnet, tmp_path):
+    state = {f"module.{key}": value.half() for key, value in resnet.state_dict().items() if value.ndim}
+    torch.save({"epoch": 3, "state_dict": state}, tmp_path / "checkpoint.tar")
+    weight = nets.create("resnet18", weights=tmp_path / "checkpoint.tar").classifier.weight
+    torch.testing.assert_close(weight, resnet.fc.weight.half().float())
+
+
+@pytest.mark.parametrize("name", ["mobilenet_v2", "conv 4, bn, residual 8, gap, dense 3", "timm:test_resnet"])
+def test_our_own_files(name, tmp_path):
+    saved = scrambled(nets.create(name, size=64))
+    save_file(saved.state_dict(), tmp_path / "weights.bin")
+    loaded = nets.create(name, size=64, weights=tmp_path / "weights.bin")
+    (tmp_path / "weights.bin").write_bytes(b"")
+    assert_same_logits(loaded, saved)
+
+
+@pytest.mark.parametrize("name", ["resnet34", "lenet", "timm:resnet10t"])
+def test_another_networks_weights_are_refused(resnet_file, name):
+    with pytest.raises(InputError, match=f"resnet18.pth does not fit {name}"):
+        nets.create(name, weights=resnet_file)
+
+
+def test_files_that_are_not_weights(resnet, tmp_path):
+    torch.save(nn.Linear(2, 2), tmp_path / "module.pt")
+    torch.save([torch.zeros(2)], tmp_path / "list.pt")
+    save_file({"a.weight": torch.zeros(99)}, tmp_path / "cut.safetensors")
+    (tmp_path / "cut.safetensors").write_bytes((tmp_path / "cut.safetensors").read_bytes()[:-9])
+    (tmp_path / "cut.pth").write_bytes((tmp_path / "list.pt").read_bytes()[:-99])
+    (tmp_path / "page.pth").write_text("<html>Not found</html>")
+    (tmp_path / "empty.pth").touch()
+    for path in [*tmp_path.iterdir(), tmp_path / "missing.pth", tmp_path]:
+        with pytest.raises(InputError, match=path.name):
+            nets.create("resnet18", weights=path)
