@@ -90,7 +90,7 @@ class Model:
         backend: Backend,
         path: Path | None = None,
     ) -> None:
-        """`identity` names the weights of the network that `build` makes. `path` is the model's folder, if it has one."""
+        """`identity` names the weights of the network that `build` makes. `path` is the model's folder, if any."""
         self.config, self.backend, self.path = config, backend, path
         self.decoder = tasks.decoder_for(config.task)(config)
         self._build = build
