@@ -85,7 +85,7 @@ def test_ctrl_c_saves_the_very_step(shapes, unbroken, tmp_path, step):
 def test_with_cached_stages_a_solved_head_and_averaged_weights(shapes, tmp_path, monkeypatch, options):
     propose = recipes.propose
     monkeypatch.setattr(recipes, "propose", lambda *inputs: propose(*inputs).but("", average=0.3))
-    monkeypatch.setattr("convolva.training.session.Session.better", lambda *_: True)  # or the head might be kept
+    monkeypatch.setattr("convolva.training.judge.Judge.better", lambda *_: True)  # or the head might be kept
     save_file(convolva.nets.create(TINY_NETWORK, 3, size=24).state_dict(), tmp_path / "weights")
     options = OPTIONS | {"weights": tmp_path / "weights", "size": 24, "lr": 1e-3} | options
     convolva.train(shapes, tmp_path / "whole", **options)

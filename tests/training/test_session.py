@@ -17,6 +17,7 @@ from convolva.errors import InputError
 from convolva.tasks.recipe import Recipe
 from convolva.training import session
 from convolva.training.feed import steps_per_epoch
+from convolva.training.judge import Judge
 from convolva.training.session import Session
 from convolva.training.stepper import Stepper, learning_rate
 
@@ -40,7 +41,7 @@ def pretrained(tmp_path_factory):
 
 @pytest.fixture
 def keep_last(monkeypatch):
-    monkeypatch.setattr(Session, "better", lambda *_: True)
+    monkeypatch.setattr(Judge, "better", lambda *_: True)
 
 
 @pytest.mark.parametrize(

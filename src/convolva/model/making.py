@@ -136,7 +136,7 @@ def _finish(lesson: Lesson, outcome: Outcome, asked: Mapping[str, Any], backend:
     """Settle the threshold, score the test split once, and write the folder."""
     assert outcome.best and outcome.validation
     pictures, config = lesson.pictures, lesson.learner.config
-    scorer, judged = tasks.scorer_for(config.task), [pictures.store.samples[index] for index in lesson.judged]
+    scorer, judged = tasks.scorer_for(config.task), lesson.samples(lesson.judged)
     config = scorer(config).tune(outcome.validation, judged)
     weights = checkpoint.to_bytes(lesson.network.state_dict())
     model = Model.from_weights(config, weights, backend, out)

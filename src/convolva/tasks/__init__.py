@@ -35,6 +35,8 @@ def choose(dataset: Dataset, task: str | None = None) -> str:
     possible = [name for name, kind in TASKS.items() if kind == dataset.kind]
     if task is None:
         return possible[0]
+    if any(sample.boxes for sample in dataset.samples):  # as keypoint sets have, beside their points
+        possible += [name for name, kind in TASKS.items() if kind == "boxes" and name not in possible]
     if _known(task) not in possible:
         raise InputError(
             f"{dataset.source} holds {dataset.kind}, and the task {task} needs {TASKS[task]}. "

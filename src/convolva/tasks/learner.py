@@ -57,6 +57,12 @@ class Learner(ABC):
     def loss(self, maps: Sequence[Tensor], targets: Mapping[str, Tensor]) -> Tensor:
         """The mean loss of a batch. The maps are float32, and the targets are on their device."""
 
+    def frame(
+        self, samples: Sequence[Sample], placements: Sequence[Placement], warp: Warp, seed: tuple[int, ...]
+    ) -> Warp:
+        """The warp of a training batch. A task may narrow it to the part of each picture that teaches most."""
+        return warp
+
     def tally(self, maps: Sequence[Tensor], targets: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """Figures of a training batch, each a mean over its pictures, to show beside the loss."""
         return {}

@@ -78,14 +78,14 @@ def _overrule(recipe: Recipe, asked: Mapping[str, Any]) -> Recipe:
     return replace(recipe, **changes, augmentation=augmentation, reasons=reasons)
 
 
-def describe_network(recipe: Recipe) -> list[str]:
+def describe_network(recipe: Recipe) -> str:
     height, width = recipe.size
     fit = {"stretch": "stretched", "letterbox": "padded"}[recipe.fit]
     return _lines(recipe, {"model": ("network", recipe.model), "size": ("input", f"{fit} to {width}x{height}")})
 
 
-def describe_training(recipe: Recipe, *, steps: bool, minutes: float | None, epochs: int | None) -> list[str]:
-    """`steps` is false where the head is solved for and nothing else is trained."""
+def describe_training(recipe: Recipe, limits: Mapping[str, float | None]) -> str:
+    """`limits` are the epochs and minutes. There are none where the head is solved for and nothing else is trained."""
     transfer = {
         "head": "a new head on frozen features",
         "partial": f"tune all but the first {recipe.frozen} stages",
@@ -95,12 +95,12 @@ def describe_training(recipe: Recipe, *, steps: bool, minutes: float | None, epo
     rows = {"transfer": ("transfer", f"{recipe.transfer}, {transfer}")}
     if recipe.balance:
         rows["balance"] = ("weights", "rare classes count for more")
-    if not steps:
+    if not limits:
         return _lines(recipe, rows)
-    limits = [f"{amount:g} {unit}" for unit, amount in {"epochs": epochs, "minutes": minutes}.items() if amount]
+    length = " or ".join(f"{amount:g} {unit}" for unit, amount in limits.items() if amount)
     extras = {"label smoothing": recipe.label_smoothing, "dropout": recipe.dropout}
     rows |= {
-        "epochs" if epochs else "minutes": ("length", f"{' or '.join(limits)} in batches of {recipe.batch}"),
+        "epochs" if limits["epochs"] else "minutes": ("length", f"{length} in batches of {recipe.batch}"),
         "lr": ("optimizer", f"{recipe.optimizer} at {recipe.lr:g}, {recipe.schedule} schedule"),
         "loss": ("loss", ", ".join([recipe.loss, *(f"{name} {value:g}" for name, value in extras.items() if value)])),
         "augmentation": ("augment", _augmentation(recipe.augmentation)),
@@ -118,8 +118,8 @@ def _augmentation(augmentation: Augmentation) -> str:
     return ", ".join(words) or "none"
 
 
-def _lines(recipe: Recipe, rows: Mapping[str, tuple[str, str]]) -> list[str]:
-    return [
+def _lines(recipe: Recipe, rows: Mapping[str, tuple[str, str]]) -> str:
+    return "\n".join(
         f"  {title:<10} {text}" + (f" ({recipe.reasons[field]})" if field in recipe.reasons else "")
         for field, (title, text) in rows.items()
-    ]
+    )

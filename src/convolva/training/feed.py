@@ -5,20 +5,20 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from convolva.data.augment import Augmentation
 from convolva.data.rows import Rows
 from convolva.inference import batch_size, in_batches
 
 if TYPE_CHECKING:
-    from convolva.backend import Backend
-    from convolva.data.store import Store
-    from convolva.tasks.learner import Learner
+    from convolva.backend import Backend, Forward
+    from convolva.training.lesson import Lesson
 
 Seed = tuple[int, ...]
 
@@ -31,53 +31,50 @@ class Batch:
 
 @dataclass(frozen=True)
 class Pictures:
-    """Some of a store's pictures, augmented anew whenever they are taken."""
+    """Some of the lesson's pictures: augmented anew when they are taken with a seed, and as they are without one."""
 
-    store: Store
+    lesson: Lesson
     indices: np.ndarray
-    learner: Learner
     backend: Backend
-    augmentation: Augmentation
 
     def __len__(self) -> int:
         return len(self.indices)
 
-    def batch(self, positions: np.ndarray, epoch: int, seed: Seed) -> Batch:
-        pixels, targets = self.draw(positions, self.augmentation, seed)
-        return Batch(self.backend.normalise(pixels, self.learner.config), tensors(targets, self.backend.device))
+    def batch(self, positions: np.ndarray, epoch: int = 0, seed: Seed | None = None) -> Batch:
+        pixels, targets = self.draw(positions, seed)
+        return Batch(self.backend.normalise(pixels, self.lesson.learner.config), tensors(targets, self.backend.device))
 
     def draw(
-        self, positions: Sequence[int] | np.ndarray, augmentation: Augmentation, seed: Seed
+        self, positions: Sequence[int] | np.ndarray, seed: Seed | None = None
     ) -> tuple[np.ndarray, dict[str, np.ndarray]]:
-        chosen = self.indices[positions]
-        warp = augmentation.draw(seed, len(chosen), self.learner.config.shape[1:])
-        samples, placements = [self.store.samples[i] for i in chosen], [self.store.placements[i] for i in chosen]
-        pixels = self.store.take(chosen)
-        pixels = pixels if augmentation == Augmentation() else warp.images(pixels)
-        return pixels, self.learner.targets(samples, placements, warp)
+        learner, store, chosen = self.lesson.learner, self.lesson.pictures.store, self.indices[positions]
+        pixels, samples = store.take(chosen), self.lesson.samples(chosen)
+        placements, size = [store.placements[index] for index in chosen], learner.config.shape[1:]
+        if seed is None:
+            return pixels, learner.targets(samples, placements, Augmentation().draw(0, len(chosen), size))
+        warp = learner.frame(samples, placements, learner.recipe.augmentation.draw(seed, len(chosen), size), seed)
+        return warp.images(pixels), learner.targets(samples, placements, warp)
 
 
 class Activations:
     """What the frozen stages make of a few variants of each picture, worked out once. The first is the picture."""
 
     def __init__(
-        self, pictures: Pictures, frozen: nn.Module, views: int, seed: int, advance: Callable[[int], None]
+        self, pictures: Pictures, frozen: Forward, views: int, seed: int, advance: Callable[[int], None]
     ) -> None:
         self._count, self._views, self._backend = len(pictures), views, pictures.backend
-        config = pictures.learner.config
-        forward = self._backend.forward(lambda: frozen, config)
+        size = batch_size(pictures.lesson.learner.config, self._backend)
         half = self._backend.precision == "fast"
 
-        def work(positions: list[int], threads: int | None) -> dict[str, np.ndarray]:
-            augmentation = pictures.augmentation if view else Augmentation()
-            pixels, targets = pictures.draw(positions, augmentation, (seed, view, positions[0]))
-            maps = torch.from_numpy(forward(pixels, threads)[0]).movedim(1, -1)
+        def work(view: int, positions: list[int], threads: int | None) -> dict[str, np.ndarray]:
+            pixels, targets = pictures.draw(positions, (seed, view, positions[0]) if view else None)
+            maps = torch.from_numpy(frozen(pixels, threads)[0]).movedim(1, -1)
             return {_INPUTS: (maps.clamp_(-_LARGEST_HALF, _LARGEST_HALF).half() if half else maps).numpy(), **targets}
 
         self._rows: dict[str, Rows] = {}
         start = 0
-        for view in range(views):  # noqa: B007 (`work` reads it)
-            for arrays in in_batches(work, range(self._count), batch_size(config, self._backend)):
+        for view in range(views):
+            for arrays in in_batches(partial(work, view), range(self._count), size):
                 for name, array in arrays.items():
                     if name not in self._rows:
                         self._rows[name] = Rows(views * self._count, array.shape[1:], array.dtype)
@@ -88,7 +85,7 @@ class Activations:
     def __len__(self) -> int:
         return self._count
 
-    def batch(self, positions: np.ndarray, epoch: int, seed: Seed) -> Batch:
+    def batch(self, positions: np.ndarray, epoch: int = 0, seed: Seed | None = None) -> Batch:
         # Staggered, so that every batch mixes the views.
         rows = (positions + epoch) % self._views * self._count + positions
         targets = tensors({name: kept.take(rows) for name, kept in self._rows.items()}, self._backend.device)

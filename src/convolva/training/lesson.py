@@ -13,7 +13,7 @@ from convolva import nets, tasks
 from convolva.console import progress
 from convolva.data.formats import read_dataset
 from convolva.data.prepare import Prepared, prepare
-from convolva.data.records import Dataset
+from convolva.data.records import Dataset, Sample
 from convolva.data.resize import Resize
 from convolva.data.splits import with_validation
 from convolva.data.survey import survey
@@ -40,6 +40,9 @@ class Lesson:
         train, val = self.pictures.train, self.pictures.val
         return val if len(val) else train[:: -(-len(train) // _STAND_INS)]
 
+    def samples(self, indices: np.ndarray) -> list[Sample]:
+        return [self.pictures.store.samples[index] for index in indices]
+
     def fingerprint(self) -> str:
         """Changes with the labels, the splits, the pictures' sizes or the recipe; not with where the files lie."""
         store, learner = self.pictures.store, self.learner
@@ -65,7 +68,7 @@ def prepare_lesson(data: Path, options: Options, say: Callable[[str], None], sho
     seen = survey(known.samples)
     recipe = choose_recipe(learner, known, seen, options.asked())
     say(f"Learning to {task} from {len(dataset.samples):,} pictures" + _names(dataset))
-    say("\n".join(describe_network(recipe)))
+    say(describe_network(recipe))
 
     pretrained = recipe.transfer != "none"
     resize = Resize(*recipe.size, recipe.fit, 1 if seen.grey and not pretrained else 3, seen.levels)

@@ -8,39 +8,25 @@ import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from convolva.console import progress
 from convolva.training.checkpoint import prefixed, under
 from convolva.training.feed import Feed, steps_per_epoch
 from convolva.training.history import Epoch
 from convolva.training.stepper import Stepper, learning_rate
-from convolva.training.team import Team
+
+if TYPE_CHECKING:
+    from convolva.training.session import Session
 
 CHECKPOINT_COST = 0.03  # the share of the time that checkpoints may take
 CHECKPOINT_SECONDS = 60  # between checkpoints inside a long epoch
+FINISHING_SECONDS = 4  # of a time budget, to save the model and write its report
 DIVERGED = 10  # times the first loss, or times 1 where that was smaller
-
-
-class Surroundings(Protocol):
-    """What the loop needs of the run that it is part of."""
-
-    def seconds(self) -> float:
-        """Since the run began."""
-
-    def validate(self, network: nn.Module) -> dict[str, float]:
-        """The loss, then the headline metric, then any others."""
-
-    def better(self, new: Epoch, old: Epoch) -> bool: ...
-
-    def announce(self, history: list[Epoch]) -> None:
-        """An epoch has ended."""
-
-    def save(self, progress: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> None: ...
 
 
 @dataclass(frozen=True)
@@ -74,10 +60,11 @@ class Progress:
 
 
 class Loop:
-    def __init__(self, stepper: Stepper, feed: Feed, length: Length, team: Team, seed: int, run: Surroundings) -> None:
-        self.stepper, self.feed, self.length, self.team, self.seed, self.run = stepper, feed, length, team, seed, run
+    def __init__(self, stepper: Stepper, feed: Feed, length: Length, run: Session) -> None:
+        self.stepper, self.feed, self.length, self.run = stepper, feed, length, run
+        self.team, self.seed = run.team, run.seed
         self.progress = Progress()
-        self._steps = steps_per_epoch(len(feed), stepper.recipe.batch, team.size)
+        self._steps = steps_per_epoch(len(feed), stepper.recipe.batch, run.team.size)
         self._best: dict[str, Tensor] = {}
         self._saved_at, self._saving_took = time.perf_counter(), 0.0
 
@@ -90,14 +77,14 @@ class Loop:
         self.progress, self._best = Progress.from_json(progress), under("best", tensors)
         self.stepper.restore(tensors)
 
-    def finish(self, show: bool) -> None:
+    def finish(self) -> None:
         """Train to the end, or until the loss diverges, and leave the best weights in the network."""
         if not self.progress.step:
             self.progress.began = self.run.seconds()
         with _deferred_interrupt() as interrupted:
             while self.progress.done < 1 and not self.progress.diverged:
                 epoch, taken = divmod(self.progress.step, self._steps)
-                with progress(f"Epoch {epoch + 1}", self._steps - taken, show=show) as advance:
+                with progress(f"Epoch {epoch + 1}", self._steps - taken, show=self.run.show) as advance:
                     lr, stopped = self._train_epoch(epoch, taken, advance, interrupted)
                 ended = self.progress.step % self._steps == 0 or self.progress.done >= 1
                 if ended and not self.progress.diverged:
@@ -157,7 +144,7 @@ class Loop:
         # Scoring a picture costs about a third of training on it. The first steps also compile, so they overstate it.
         scoring = spent / (now.step * len(self.feed) / self._steps) * length.scored / 3
         available = length.seconds - now.began
-        available -= min(scoring + _FINISHING_SECONDS, available / 2)
+        available -= min(scoring + FINISHING_SECONDS, available / 2)
         return max(now.done, by_steps, spent / available if available > 0 else 1.0)
 
     def _count(self, tallies: Mapping[str, float]) -> None:
@@ -176,10 +163,10 @@ class Loop:
         if not self.team.leads:
             return
         due = number % self.stepper.recipe.validate_every == 0 or now.done >= 1
-        val = self.run.validate(self.stepper.begin_judging()) if due else {}
+        val = self.run.judge.validate(self.stepper.begin_judging()) if due else {}
         epoch = Epoch(number, train, val, lr, self.run.seconds())
         now.history.append(epoch)
-        if epoch.metrics and (now.best is None or self.run.better(epoch, now.history[now.best])):
+        if epoch.metrics and (now.best is None or self.run.judge.better(epoch, now.history[now.best])):
             self._keep()
         self.run.announce(now.history)
 
@@ -198,9 +185,6 @@ class Loop:
             self.run.save(asdict(self.progress), self.stepper.state() | prefixed("best", self._best))
             self._saved_at = time.perf_counter()
             self._saving_took = self._saved_at - began
-
-
-_FINISHING_SECONDS = 4.0  # to save the model and write its report
 
 
 def _seed_dropout(device: torch.device, key: tuple[int, ...]) -> None:

@@ -142,7 +142,9 @@ def _with_scratch_rate(recipe: Recipe, network: TaskNetwork) -> Recipe:
         return sum(p.numel() for layer in part.modules() if isinstance(layer, kind) for p in layer.parameters())
 
     convolutions = weights(nn.Conv2d, network)
-    unnormalised = weights(nn.Linear, network.head.pool) + (0 if weights(nn.BatchNorm2d, network) else convolutions)
+    unnormalised = weights(nn.Linear, network.head.get_submodule("pool")) + (
+        0 if weights(nn.BatchNorm2d, network) else convolutions
+    )
     if unnormalised > 2e6:
         return recipe.but("low, because large layers without batch norm die easily", lr=2e-4, optimizer="adamw")
     return replace(recipe, lr=1e-3 if convolutions > 2e6 else 5e-3, optimizer="adamw")
