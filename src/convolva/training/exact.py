@@ -4,9 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import cache
 
 import numpy as np
 import torch
+from threadpoolctl import ThreadpoolController
 from torch import Tensor, nn
 
 Loss = Callable[[list[Tensor], Mapping[str, Tensor]], Tensor]
@@ -89,5 +91,12 @@ class DenseSolver:
             return value.item(), torch.autograd.grad(value, coefficients)[0].double().numpy().ravel()
 
         flat = start.coefficients.double().numpy().ravel()
-        found = minimize(objective, flat, jac=True, method="L-BFGS-B", options={"maxiter": 300, "ftol": 1e-6})
+        with _blas().limit(limits=1):  # its idle threads would spin against PyTorch's, and take eight times as long
+            found = minimize(objective, flat, jac=True, method="L-BFGS-B", options={"maxiter": 300, "ftol": 1e-6})
         return Solution(prior, unpack(found.x))
+
+
+@cache
+def _blas() -> ThreadpoolController:
+    """The linear-algebra libraries that are loaded, SciPy's among them."""
+    return ThreadpoolController().select(user_api="blas")
