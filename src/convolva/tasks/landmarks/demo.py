@@ -6,14 +6,15 @@ from pathlib import Path
 import numpy as np
 
 from convolva.tasks.recipe import Demo
-from convolva.tasks.spatial.shapes import SIDE, Canvas, demo, regular, splits
+from convolva.tasks.spatial import shapes
+from convolva.tasks.spatial.shapes import SIDE, Canvas, demo, regular
 
 CORNERS = {"nose": 1.0, "right_wing": -0.7 + 0.6j, "notch": -0.25, "left_wing": -0.7 - 0.6j}  # y runs downwards
 
 
 def write(folder: Path) -> Demo:
     rng = np.random.default_rng(0)
-    for split, pictures in splits(600, 100).items():
+    for split, pictures in shapes.PICTURES.items():
         rows = [["image", *(f"{name}_{axis}" for name in CORNERS for axis in "xy")]]
         for index in range(pictures):
             canvas = Canvas(rng)

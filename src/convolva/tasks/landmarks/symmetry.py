@@ -1,7 +1,7 @@
-"""What the labels say of orientation: whether the subject faces every way, and whether it has a mirror image.
+"""What the labels say of orientation: how far the subject turns, and whether it has a mirror image.
 
-Turning or mirroring pictures helps where the result could have been one of the pictures, such as an animal seen from
-above. Where it could not, such as a fixed side view, it spends the network on what it will never see.
+Turning or mirroring pictures helps where the result could have been one of the pictures, as with an animal seen from
+above. Where it could not, as in a fixed side view, it spends the network on what it will never see.
 """
 
 from __future__ import annotations
@@ -12,38 +12,54 @@ from dataclasses import dataclass
 import numpy as np
 
 FEWEST, MOST = 8, 400  # poses to compare
-ALIGNED = 0.5  # the length of the mean heading above which headings cluster
-SLACK = 0.01  # of similarity, for a rigid subject whose poses hardly differ
+MILD = 10.0  # degrees, which suit any subject
+# Limits on the turn between two poses that nine pairs in ten stay within:
+UPRIGHT = 45  # below this, the subject has a way up
+EVERY_WAY = 135
+SLACK = 0.02  # of difference in shape, for a rigid subject whose poses hardly differ
 
 
 @dataclass(frozen=True)
 class Symmetry:
-    turns: bool = False
-    mirrors: bool = False
+    """The fields of the augmentation that the labels vouch for."""
+
+    rotate: float = MILD
+    mirror: bool = False
+    flip_vertical: bool = False
 
 
-def symmetry(points: np.ndarray, mirror: Sequence[int]) -> Symmetry:
-    """`points` is (pictures, names, 2), NaN where unlabelled. `mirror` gives each point's twin."""
+def symmetry(points: np.ndarray, twins: Sequence[int]) -> Symmetry:
+    """`points` is (pictures, names, 2), NaN where unlabelled. `twins` pairs left and right, and may be empty."""
     poses = points[..., 0] + 1j * points[..., 1]
     poses = poses[np.isfinite(poses).sum(1) >= 2]
-    if len(poses) < FEWEST:
-        return Symmetry()
-    poses = poses[:: -(-len(poses) // MOST)]
+    poses = poses[:: -(-len(poses) // MOST) or 1]
     pairs = _similarities(poses, poses)[np.triu_indices(len(poses), 1)]
     pairs = pairs[pairs != 0]
-    if not len(pairs):
+    if len(pairs) < FEWEST * (FEWEST - 1) / 2:
         return Symmetry()
 
-    # Doubled angles catch a subject that faces left or right, and never up.
-    angles = np.angle(pairs)
-    turns = bool(max(np.cos(angles).mean(), np.cos(2 * angles).mean()) < ALIGNED**2)
-    if all(twin == index for index, twin in enumerate(mirror)):
-        return Symmetry(turns)  # with no left and right in the names, a mirror might put any label on the wrong side
+    turns = np.abs(np.angle(pairs, deg=True))
+    # A subject that faces left or right, and never up, turns little once a half turn counts as none.
+    spread, off_axis = np.percentile([turns, np.minimum(turns, 180 - turns)], 90, axis=1)
+    spread = off_axis if off_axis < UPRIGHT else spread
+    rotate = 180.0 if spread > EVERY_WAY else max(MILD, float(round(spread / 2)))
+    if not twins:
+        return Symmetry(rotate)  # with no left and right in the names, a mirror might put any label on the wrong side
 
-    # A mirrored pose is plausible if some real one is as like it as two real ones usually are.
-    likeness = np.abs if turns else np.real
-    nearest = likeness(_similarities(-poses.conj()[:, list(mirror)], poses)).max(1)
-    return Symmetry(turns, bool(np.median(nearest) >= np.median(likeness(pairs)) - SLACK))
+    def plausible(reflected: np.ndarray) -> bool:
+        """Whether real poses that face the same way are as like these as two real ones usually are."""
+        alike = _similarities(reflected[:, list(twins)], poses)
+        nearest = _difference(alike * (np.abs(np.angle(alike, deg=True)) <= max(2 * MILD, rotate / 2))).min(1)
+        return bool(np.median(nearest) <= np.median(_difference(pairs)) + SLACK)
+
+    if plausible(-poses.conj()):
+        return Symmetry(rotate, mirror=True)
+    return Symmetry(rotate, flip_vertical=bool(spread >= UPRIGHT) and plausible(poses.conj()))
+
+
+def _difference(similarities: np.ndarray) -> np.ndarray:
+    """What is left between two poses of size 1 when one has been turned onto the other."""
+    return np.sqrt((1 - np.abs(similarities) ** 2).clip(0))
 
 
 def _similarities(first: np.ndarray, second: np.ndarray) -> np.ndarray:

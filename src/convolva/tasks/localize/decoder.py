@@ -1,4 +1,7 @@
-"""A heat map says where the object is and whether there is one; the cells under it vote on its box and class."""
+"""A heat map says where the object is and whether there is one, and the cells under it vote on its box and class.
+
+Those cells are far from the edges, so the cells along each edge then move it to where they see it.
+"""
 
 from __future__ import annotations
 
@@ -20,6 +23,9 @@ if TYPE_CHECKING:
     from convolva.data.resize import Placement
 
 AGREEMENT = 0.5  # a cell votes if its box has this IoU with the peak's; the others see another object
+BAND = 0.12  # how far to each side of an edge its cells are heard, as a share of the box
+REFINEMENTS = 2
+WHERE = 12  # numbers in a cell, four each for its box's reach, how surely it sees each edge, and how far away
 
 
 @dataclass(frozen=True)
@@ -50,7 +56,22 @@ class Localization(Result):
 def votes(xp: ModuleType, maps: Sequence[Array], size: cells.Size, reach: float) -> tuple[Array, Array, Array]:
     """Each cell's heat logit, class logits and box, as (pictures, cells, ...)."""
     what, where = (cells.flatten(xp, feature_map) for feature_map in maps)
-    return what[..., 0], what[..., 1:], around(xp, cells.centres(xp, maps[0], size), where, reach)
+    return what[..., 0], what[..., 1:], around(xp, cells.centres(xp, maps[0], size), where[..., :4], reach)
+
+
+def refine(xp: ModuleType, where: Array, size: cells.Size, box: Array) -> Array:
+    """Each edge of `box` (..., pictures, 4) where the cells along it put it."""
+    stride, centres, where = cells.stride(where, size), cells.centres(xp, where, size), cells.flatten(xp, where)
+    edges = []
+    for edge in range(4):
+        axis, other = edge % 2, 1 - edge % 2
+        band = BAND * xp.clip(box[..., axis + 2, None] - box[..., axis, None], stride, None) + stride / 2
+        across = (centres[:, axis] - box[..., edge, None]) / band
+        beyond = xp.maximum(box[..., other, None] - centres[:, other], centres[:, other] - box[..., other + 2, None])
+        beyond = xp.clip(beyond, 0, None) / stride
+        weights, _ = cells.softmax(xp, where[..., 4 + edge] - (across * across + beyond * beyond) / 2)
+        edges.append((weights * (centres[:, axis] + stride * where[..., 8 + edge])).sum(-1))
+    return xp.stack(edges, -1)
 
 
 class LocalizeDecoder(Decoder):
@@ -61,12 +82,16 @@ class LocalizeDecoder(Decoder):
     def decode(self, xp: ModuleType, maps: Sequence[Array]) -> dict[str, Array]:
         if self.config.settings["loss"] == "squared":
             return self._from_vector(xp, maps[0])
-        heat, classes, boxes = votes(xp, maps, self.config.shape[1:], self.config.settings["reach"])
+        size = self.config.shape[1:]
+        heat, classes, boxes = votes(xp, maps, size, self.config.settings["reach"])
         belief, presence = cells.softmax(xp, heat)
         belief = belief * ((iou(xp, boxes, cells.at_peak(xp, heat, boxes)) >= AGREEMENT) + 1e-12)
+        box = cells.average(belief, boxes)
+        for _ in range(REFINEMENTS):
+            box = refine(xp, maps[1], size, box)
         return {
             "presence": cells.sigmoid(xp, presence),
-            "box": cells.average(belief, boxes),
+            "box": xp.concatenate([xp.minimum(box[:, :2], box[:, 2:]), xp.maximum(box[:, :2], box[:, 2:])], -1),
             "classes": cells.softmax(xp, cells.average(belief, classes))[0],
         }
 

@@ -10,6 +10,7 @@ import numpy as np
 
 from convolva.data.augment import Augmentation
 from convolva.tasks.learner import Learner
+from convolva.tasks.localize.decoder import WHERE
 from convolva.tasks.localize.loss import heat_loss, squared_loss
 from convolva.tasks.spatial.boxes import moved
 from convolva.tasks.spatial.heads import CellHead, VectorHead
@@ -50,11 +51,22 @@ class LocalizeLearner(Learner):
         size = measured.shape(asked.get("size") or measured.longer_side(SMALL / small, 224, 512))
         small, usual = small * max(size), usual * max(size)
         recipe = starting_recipe(dataset, asked, size=size, effort=500, loss="heatmap", augmentation=AUGMENTATION)
+        if asked.get("transfer") != "none":
+            # One box a picture is little to learn from, so this leans harder on what the backbone already knows.
+            recipe = replace(
+                recipe,
+                model="resnet34",
+                frozen=3 if small >= 64 else 2,
+                keep_statistics=True,
+                backbone_lr=0.2,
+                lr=recipe.lr / 2,
+                batch=max(recipe.batch, 8),
+            )
         settings = {
             "loss": recipe.loss,
             "strides": [16, 32] if small >= 64 else [8, 16, 32],
             "width": 96,
-            "reach": round(usual / 2, 1),
+            "reach": round(float(usual) / 2, 1),
         }
         reasons = {"size": f"a small object is then {small:.0f} pixels across"}
         if all(sample.boxes for sample in dataset.samples):
@@ -65,7 +77,7 @@ class LocalizeLearner(Learner):
     def head(config: Config, backbone: nets.Network) -> Head:
         if config.settings["loss"] == "squared":
             return VectorHead(config, backbone, 5 + len(config.names))
-        return CellHead(config, backbone, what=1 + len(config.names), where=4, bias=-4)
+        return CellHead(config, backbone, what=1 + len(config.names), where=WHERE, bias=-4)
 
     def targets(self, samples: Sequence[Sample], placements: Sequence[Placement], warp: Warp) -> dict[str, np.ndarray]:
         # The scorer's `prepare` has left the largest box alone in its picture, or only boxes to ignore.

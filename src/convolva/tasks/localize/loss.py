@@ -12,13 +12,16 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from convolva.tasks.localize.decoder import votes
+from convolva.tasks.localize.decoder import refine, votes
 from convolva.tasks.spatial import cells
 from convolva.tasks.spatial.boxes import generalised_iou
 from convolva.tasks.spatial.heat import bell, divergence, masked_mean, presence
 
 SPREAD = 0.15  # of the taught heat, as a share of the box's sides
-BOX_WEIGHT = 5.0
+BOX_WEIGHT, EDGE_WEIGHT = 5.0, 13.0
+# Refinement practises on boxes whose edges are off by these shares of their sides. They are fixed, because a resumed
+# run does not restore PyTorch's random numbers, and the edges fall differently on the cells in every picture anyway.
+SLIPS = (0.15, 0.05, -0.05, -0.15)
 
 
 def heat_loss(maps: Sequence[Tensor], targets: Mapping[str, Tensor], size: cells.Size, reach: float) -> Tensor:
@@ -30,7 +33,10 @@ def heat_loss(maps: Sequence[Tensor], targets: Mapping[str, Tensor], size: cells
 
     misfit = (wanted * (1 - generalised_iou(torch, boxes, truth[:, None]))).sum(-1)
     label = functional.cross_entropy(cells.average(wanted, classes), targets["label"].clamp(min=0), reduction="none")
-    found = masked_mean(divergence(heat, wanted) + BOX_WEIGHT * misfit + label, present)
+    sides = (high - low).repeat(1, 2).clamp(min=cells.stride(maps[0], size))
+    slips = torch.stack([truth.new_tensor(SLIPS).roll(edge) for edge in range(4)])[:, None]
+    edges = ((refine(torch, maps[1], size, truth + slips * sides) - truth).abs() / sides).mean((0, 2))
+    found = masked_mean(divergence(heat, wanted) + BOX_WEIGHT * misfit + EDGE_WEIGHT * edges + label, present)
     return found + masked_mean(presence(heat, present), targets["counted"])
 
 

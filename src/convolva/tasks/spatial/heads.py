@@ -93,7 +93,7 @@ def _quiet(layer: nn.Conv2d | nn.Linear, bias: float) -> nn.Module:
 
 def _maps(config: Config, backbone: nets.Network) -> tuple[nets.FeatureMap, ...]:
     maps = backbone.feature_maps(config.shape)
-    if not maps:
+    if not maps or not list(backbone.stages.parameters()):
         raise InputError(
             f"The network {config.network!r} has no feature maps, so it cannot say where things are. "
             f"Give the task {config.task} a convolutional network, such as resnet18."

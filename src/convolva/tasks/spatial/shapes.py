@@ -13,6 +13,7 @@ from convolva.tasks.recipe import Demo
 from convolva.tasks.spatial.boxes import intersection
 
 SIDE = 96
+PICTURES = {"train": 600, "val": 100, "test": 150}
 SHAPES = {"circle": 48, "square": 4, "triangle": 3}  # as regular polygons
 NETWORK = (
     "conv 16 3x3 stride=2 pad=1, batchnorm, relu, conv 32 3x3 stride=2 pad=1, batchnorm, relu, "
@@ -45,21 +46,15 @@ def regular(sides: int, centre: np.ndarray, radius: float, turn: float = 0.0) ->
     return centre + radius * np.stack([np.cos(angles), np.sin(angles)], 1)
 
 
-def splits(train: int, held_out: int) -> dict[str, int]:
-    return {"train": train, "val": held_out, "test": held_out}
-
-
-def demo(folder: Path, **options: object) -> Demo:
+def demo(folder: Path, epochs: int) -> Demo:
     unseen = sorted((folder / "test").glob("*.png"))[:_SHOWN]
-    return Demo(folder, tuple(unseen), {"model": NETWORK, "size": SIDE, "batch": 16, "lr": 5e-3, **options})
+    return Demo(folder, tuple(unseen), {"model": NETWORK, "size": SIDE, "batch": 16, "lr": 5e-3, "epochs": epochs})
 
 
-def write_shapes(
-    folder: Path, sizes: dict[str, int], count: Callable[[np.random.Generator], int], radii: tuple[float, float]
-) -> None:
+def write_shapes(folder: Path, count: Callable[[np.random.Generator], int], radii: tuple[float, float]) -> None:
     """A folder with COCO labels for each split. Each picture has up to `count` shapes, which do not touch."""
     rng = np.random.default_rng(0)
-    for split, pictures in sizes.items():
+    for split, pictures in PICTURES.items():
         annotations: list[dict[str, object]] = []
         for index in range(pictures):
             canvas = Canvas(rng)

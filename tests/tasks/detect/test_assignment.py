@@ -1,0 +1,50 @@
+import numpy as np
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from spatial_cases import SIZE, blank_maps, config
+
+from convolva.tasks.detect.assignment import CELLS_PER_OBJECT, Objects, assign
+from convolva.tasks.detect.decoder import proposals
+from convolva.tasks.detect.loss import loss
+
+GRIDS = [(8, 12), (4, 6)]
+
+
+def assigned(boxes, pictures):
+    maps = [torch.zeros(max(pictures) + 1, channels, *grid) for grid in GRIDS for channels in (2, 4)]
+    objects = Objects(torch.tensor(pictures), torch.zeros(len(boxes), dtype=torch.long), torch.tensor(boxes).float())
+    return assign(objects, *proposals(torch, maps, SIZE), GRIDS, SIZE)
+
+
+@given(st.floats(0, 95), st.floats(0, 63), st.floats(1, 96), st.floats(1, 64))
+def test_any_object_gets_a_cell(x, y, width, height):
+    chosen = assigned([[x, y, min(x + width, 96), min(y + height, 64)]], [0])
+    assert 1 <= len(chosen.cell) == len(set(chosen.cell.tolist())) <= CELLS_PER_OBJECT
+    assert 0 < chosen.quality.max() <= 1
+
+
+def test_small_objects_go_to_the_fine_level_and_large_ones_to_the_coarse():
+    chosen = assigned([[20, 20, 50, 50], [10, 0, 80, 64]], [0, 1])
+    best = [chosen.cell[(chosen.quality * (chosen.owner == owner)).argmax()] for owner in (0, 1)]
+    assert best[0] < 8 * 12 <= best[1]
+
+
+def test_objects_share_no_cell_within_a_picture_but_may_across_pictures():
+    boxes = [[20, 20, 51, 53], [25, 23, 58, 56]]
+    together, apart = assigned(boxes, [0, 0]), assigned(boxes, [0, 1])
+    assert set(together.owner.tolist()) == {0, 1}
+    assert len(set(together.cell.tolist())) == len(together.cell) < len(apart.cell)
+
+
+def test_a_crowd_is_taught_neither_as_an_object_nor_as_background():
+    maps = [one.requires_grad_() for one in blank_maps(config("detect"), 2)]
+    targets = {
+        "boxes": torch.tensor([[[0.0, 0, 48, 64]], [[0, 0, 0, 0]]]),
+        "classes": torch.tensor([[0], [-1]]),
+        "ignore": torch.tensor([[True], [False]]),
+    }
+    loss(maps, targets, SIZE).backward()
+    pushed_down = (maps[0].grad > 0).all(1).all(1)
+    np.testing.assert_array_equal(pushed_down, [[False] * 6 + [True] * 6, [True] * 12])
+    assert not maps[1].grad.any()

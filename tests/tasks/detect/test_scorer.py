@@ -1,0 +1,123 @@
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from pycocotools.coco import COCO
+from pycocotools.cocoeval import COCOeval
+from spatial_cases import config, predictions, sample
+
+from convolva.errors import InputError
+from convolva.tasks.detect.matching import match
+from convolva.tasks.detect.scorer import DetectScorer
+
+CONFIG = config("detect")
+
+
+def noisy(seed, pictures=8):
+    """Labels, some of them crowds, and predictions that are a little off, doubled or of the wrong class."""
+    rng = np.random.default_rng(seed)
+    low = rng.uniform(3, 35, (pictures, 6, 2))
+    boxes, classes = (
+        np.concatenate([low, low + rng.uniform(15, 25, low.shape)], -1),
+        rng.integers(2, size=(pictures, 6)),
+    )
+    samples = [
+        sample(f"{row}.png", [("ab"[classes[row, k]], *boxes[row, k], k == 4) for k in range(rng.integers(1, 7))])
+        for row in range(pictures)
+    ]
+    boxes, classes = np.tile(boxes, (1, 2, 1)), np.tile(classes, (1, 2))
+    arrays = {
+        "boxes": boxes + rng.uniform(-3, 3, boxes.shape),
+        "classes": classes ^ (rng.random(classes.shape) < 0.2),
+        "scores": -np.sort(-rng.uniform(0.06, 1, classes.shape)),
+    }
+    return samples, arrays
+
+
+def official(samples, results):
+    def entry(row, label, x0, y0, x1, y1):
+        return {"image_id": row, "category_id": "ab".index(label), "bbox": [x0, y0, x1 - x0, y1 - y0], "area": 1}
+
+    truth = COCO()
+    boxes = [(row, box) for row, one in enumerate(samples) for box in one.boxes]
+    truth.dataset = {
+        "images": [{"id": row} for row in range(len(samples))],
+        "categories": [{"id": 0}, {"id": 1}],
+        "annotations": [
+            entry(row, b.label, b.x0, b.y0, b.x1, b.y1) | {"id": k, "iscrowd": b.ignore}
+            for k, (row, b) in enumerate(boxes, 1)
+        ],
+    }
+    truth.createIndex()
+    found = [entry(row, o.label, *o.box) | {"score": o.score} for row, one in enumerate(results) for o in one.objects]
+    coco = COCOeval(truth, truth.loadRes(found), "bbox")
+    coco.evaluate()
+    coco.accumulate()
+    coco.summarize()
+    return coco.stats[:2]
+
+
+@settings(max_examples=5)
+@given(st.integers(0, 1000))
+def test_map_and_its_bootstrap_are_what_pycocotools_summarises(seed):
+    samples, arrays = noisy(seed)
+    predicted = predictions(CONFIG, samples, **arrays)
+    results = predicted.results(0)
+    assert list(DetectScorer(CONFIG).metrics(predicted, samples).values()) == pytest.approx(official(samples, results))
+
+    rows = np.random.default_rng(seed).integers(len(samples), size=len(samples))
+    levels = match([result.objects for result in results], samples, "ab").resampled(rows)
+    expected = official([samples[row] for row in rows], [results[row] for row in rows])
+    assert (levels.mean(), levels[0]) == pytest.approx(expected)
+
+
+def test_the_tuned_threshold_finds_as_many_as_are_labelled():
+    samples, arrays = noisy(0, pictures=30)
+    tuned = DetectScorer(CONFIG).tune(predictions(CONFIG, samples, **arrays), samples)
+    metrics = DetectScorer(tuned).evaluate(predictions(tuned, samples, **arrays), samples).metrics
+    assert metrics["found"] == metrics["labelled"] == sum(len(one.classes) for one in samples)
+
+
+def test_counts_and_mistakes():
+    samples = [sample("right", [("a", 0, 0, 20, 20)]), sample("wrong", [("a", 0, 0, 20, 20), ("c", 40, 0, 60, 20)])]
+    boxes = [[[0, 0, 20, 20], [70, 30, 90, 50]]] * 2
+    predicted = predictions(CONFIG, samples, boxes=boxes, classes=[[0, 1]] * 2, scores=[[0.9, 0.2], [0.9, 0.8]])
+    evaluation = DetectScorer(CONFIG).evaluate(predicted, samples)
+    assert evaluation.metrics == pytest.approx(
+        {
+            "mAP50-95": 0.5,
+            "mAP50": 0.5,
+            "precision": 2 / 3,
+            "recall": 2 / 3,
+            "found": 3,
+            "labelled": 3,
+            "count_error": 0,
+        }
+    )
+    assert [(one.image, one.badness) for one in evaluation.worst] == [("wrong", 2)]
+    assert evaluation.per_name["c"]["recall"] == 0
+    assert "count as missed: c" in evaluation.notes[0]
+
+
+def test_more_objects_than_cocos_limit_can_all_be_found():
+    boxes = [[x, y, x + 4, y + 4] for x in range(0, 96, 6) for y in range(0, 60, 6)]
+    samples = [sample(boxes=[("a", *box) for box in boxes])]
+    predicted = predictions(CONFIG, samples, boxes=[boxes], classes=[[0] * 160], scores=[[0.9] * 160])
+    assert DetectScorer(CONFIG).metrics(predicted, samples)["mAP50"] == pytest.approx(1)
+
+
+@pytest.mark.parametrize(("boxes", "expected"), [([], None), ([("a", 0, 0, 9, 9)], 0)])
+def test_finding_nothing(boxes, expected):
+    samples = [sample(boxes=boxes), sample()]
+    predicted = predictions(CONFIG, samples, boxes=np.zeros((2, 1, 4)), classes=[[0]] * 2, scores=[[0.0]] * 2)
+    assert DetectScorer(CONFIG).evaluate(predicted, samples).json()["metrics"]["mAP50"] == expected
+    assert DetectScorer(CONFIG).tune(predicted, samples).threshold > 0
+
+
+def test_labels_with_no_known_class_are_refused():
+    samples, arrays = noisy(0)
+    other = replace(CONFIG, names=("x", "y"))
+    with pytest.raises(InputError, match="knows none"):
+        DetectScorer(other).evaluate(predictions(other, samples, **arrays), samples)

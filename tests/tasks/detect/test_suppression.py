@@ -1,0 +1,44 @@
+import numpy as np
+import onnxruntime
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from torchvision.ops import batched_nms
+
+from convolva.tasks.detect.suppression import FLOOR, suppress
+
+
+def crowd(seed, pictures, count):
+    rng = np.random.default_rng(seed)
+    low = rng.uniform(0, 40, (pictures, count, 2))
+    boxes = np.concatenate([low, low + rng.uniform(15, 30, low.shape)], -1).astype(np.float32)
+    return boxes, rng.random((pictures, count), np.float32) ** 3, rng.integers(3, size=(pictures, count))
+
+
+@given(st.integers(0, 1000), st.integers(1, 3), st.integers(1, 80), st.integers(8, 40), st.sampled_from([np, torch]))
+def test_both_forms_agree_with_torchvision(seed, pictures, count, limit, xp):
+    arrays = crowd(seed, pictures, count)
+    kept = suppress(xp, *map(xp.asarray, arrays), 0.5, limit)
+    for picture in range(pictures):
+        boxes, scores, classes = (torch.from_numpy(array[picture]) for array in arrays)
+        rows = batched_nms(boxes, scores, classes, 0.5)
+        rows = rows[scores[rows] >= FLOOR][:limit]
+        for ours, theirs in zip(kept, (boxes, scores, classes), strict=True):
+            np.testing.assert_array_equal(ours[picture, : len(rows)], theirs[rows])
+            assert not ours[picture, len(rows) :].any()
+
+
+def test_it_exports_with_a_free_batch_size():
+    class Suppression(torch.nn.Module):
+        def forward(self, boxes, scores, classes):
+            return suppress(torch, boxes, scores, classes, 0.5, 20)
+
+    example = tuple(map(torch.from_numpy, crowd(0, 2, 60)))
+    free = [{0: torch.export.Dim.DYNAMIC}] * 3
+    exported = torch.onnx.export(Suppression().eval(), example, dynamic_shapes=free, verbose=False)
+    session = onnxruntime.InferenceSession(exported.model_proto.SerializeToString())
+    for pictures in (1, 7):
+        arrays = crowd(pictures, pictures, 60)
+        outputs = session.run(None, dict(zip(("boxes", "scores", "classes"), arrays, strict=True)))
+        for theirs, ours in zip(outputs, suppress(np, *arrays, 0.5, 20), strict=True):
+            np.testing.assert_array_equal(theirs, ours)

@@ -1,0 +1,50 @@
+import numpy as np
+import pytest
+
+from convolva.tasks.landmarks.symmetry import MILD, Symmetry, symmetry
+
+TWINS = 0, 2, 1, 3
+FROM_ABOVE = np.array([1, 0.6 - 0.3j, 0.6 + 0.3j, -1])  # nose, left ear, right ear, tail
+FACE = FROM_ABOVE * 1j
+FROM_THE_SIDE = np.array([1 - 0.5j, 0.6 + 0.6j, 0.3 + 0.6j, -1 - 0.3j])  # nose, left paw, right paw, tail
+
+
+def posed(shape, degrees, count=60):
+    rng = np.random.default_rng(0)
+    shapes = shape + rng.normal(0, 0.03, (count, 4)) + 1j * rng.normal(0, 0.03, (count, 4))
+    turns = np.exp(1j * np.radians(rng.uniform(-degrees, degrees, (count, 1))))
+    poses = shapes * turns * rng.uniform(20, 60, (count, 1)) + rng.uniform(100, 400, (count, 1))
+    points = np.stack([poses.real, poses.imag], -1)
+    points[rng.random((count, 4)) < 0.1] = np.nan
+    return points
+
+
+@pytest.mark.parametrize(
+    ("points", "twins", "expected"),
+    [
+        (posed(FROM_ABOVE, 180), TWINS, Symmetry(180, mirror=True)),
+        (posed(FROM_ABOVE, 180), (), Symmetry(180)),
+        (posed(FROM_THE_SIDE, 180), TWINS, Symmetry(180)),
+        (posed(FACE, 8), TWINS, Symmetry(MILD, mirror=True)),
+        (posed(FROM_THE_SIDE, 8), TWINS, Symmetry(MILD)),
+        (posed(FROM_ABOVE, 180, count=5), TWINS, Symmetry()),
+        (posed(FROM_ABOVE, 180)[:, :1], (), Symmetry()),
+    ],
+    ids=["from above", "no pairs", "handed", "faces", "side view", "too few", "one point"],
+)
+def test_what_the_labels_vouch_for(points, twins, expected):
+    assert symmetry(points, twins) == expected
+
+
+def test_a_side_view_that_faces_both_ways_is_mirrored_but_not_turned():
+    points = posed(FROM_THE_SIDE, 8)
+    points[::2] = points[::2, TWINS] * (-1, 1)
+    found = symmetry(points, TWINS)
+    assert found.mirror
+    assert found.rotate < 45
+
+
+def test_an_animal_that_keeps_to_one_side_is_flipped_along_its_heading():
+    found = symmetry(posed(FROM_ABOVE, 60), TWINS)
+    assert (found.mirror, found.flip_vertical) == (False, True)
+    assert 30 < found.rotate < 60

@@ -1,0 +1,70 @@
+import json
+from dataclasses import replace
+
+import pytest
+from spatial_cases import config, dataset, sample
+
+from convolva import tasks
+from convolva.errors import InputError
+
+
+def propose(task, samples, **asked):
+    return tasks.learner_for(task).propose(dataset(samples), None, asked)
+
+
+def with_squares(side, size=(900, 1200), count=20):
+    return [sample(boxes=[("a", 0, 0, side, side)], size=size) for _ in range(count)]
+
+
+@pytest.mark.parametrize("task", ["detect", "localize"])
+def test_small_objects_get_a_larger_input_and_finer_maps(task):
+    small, large = propose(task, with_squares(15)), propose(task, with_squares(800))
+    assert max(small.size) >= 2 * max(large.size)
+    assert min(small.settings["strides"]) < min(large.settings["strides"])
+    assert 32 in large.settings["strides"]
+    assert json.loads(json.dumps(small.settings)) == small.settings
+
+
+def test_a_rare_small_class_sets_the_size():
+    common = with_squares(400)
+    rare = sample(boxes=[("b", 0, 0, 60, 60)], size=(900, 1200))
+    assert max(propose("detect", [*common, rare]).size) > max(propose("detect", common).size)
+
+
+@pytest.mark.parametrize(
+    ("sizes", "expected"),
+    [
+        ([(480, 640)], (384, 512)),
+        ([(1920, 1080)], (512, 288)),
+        ([(480, 640), (640, 480)], (512, 512)),
+        ([(20, 4000)], (64, 512)),
+    ],
+)
+def test_the_input_has_the_pictures_shape(sizes, expected):
+    samples = [one for size in sizes for one in with_squares(10, size)]
+    assert propose("detect", samples, size=512).size == expected
+
+
+def test_tiny_pictures_are_not_blown_up():
+    assert propose("detect", with_squares(3, (40, 40))).size == (128, 128)
+
+
+def test_more_pictures_get_fewer_epochs_and_more_steps():
+    few, many = (propose("detect", with_squares(100, count=count)) for count in (50, 800))
+    assert many.epochs < few.epochs
+    assert 800 * many.epochs > 50 * few.epochs
+
+
+def test_a_localizer_says_when_it_cannot_learn_absence():
+    assert "absent" in propose("localize", with_squares(100)).reasons["loss"]
+    assert "loss" not in propose("localize", [*with_squares(100), sample()]).reasons
+
+
+def test_labels_without_boxes_are_refused():
+    with pytest.raises(InputError, match="no readable training picture with boxes"):
+        propose("detect", [sample(boxes=[("a", 0, 0, 9, 9, True)]), sample()])
+
+
+def test_a_network_without_maps_is_refused():
+    with pytest.raises(InputError, match="no feature maps"):
+        tasks.learner_for("detect").build(replace(config("detect"), network="flatten, dense 8, relu, dense 2"))

@@ -1,0 +1,46 @@
+"""Each task from files to a model folder, on a part of its demo's pictures."""
+
+import json
+
+import numpy as np
+import pytest
+from command_line import run
+from PIL import Image
+
+import convolva
+from convolva import tasks
+from convolva.tasks.spatial import shapes
+
+KEYS = {
+    "localize": ["image", "present", "label", "score", "box"],
+    "landmarks": ["image", "points", "scores"],
+    "detect": ["image", "objects"],
+}
+
+
+@pytest.fixture(scope="module", params=KEYS)
+def trained(request, tmp_path_factory):
+    task, folder = request.param, tmp_path_factory.mktemp(request.param)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(shapes, "PICTURES", {"train": 96, "val": 16, "test": 16})
+        demo = tasks.write_demo(task, folder / "data")
+    options = {**demo.options, "epochs": 8, "batch": 8}
+    return task, demo, folder / "run", convolva.train(demo.data, folder / "run", task=task, quiet=True, **options)
+
+
+def test_it_beats_the_trivial_guess_on_unseen_pictures(trained):
+    task, demo, _, model = trained
+    evaluation = model.evaluate(demo.data)
+    name, score = next(iter(evaluation.metrics.items()))
+    guess, (low, high) = evaluation.guess_metrics[name], evaluation.intervals[name]
+    assert (evaluation.split, evaluation.images) == ("test", 16)
+    assert low <= score <= high
+    assert score < guess / 2 if task == "landmarks" else score > guess + 0.1
+
+
+def test_predict_prints_json_and_draws(trained, tmp_path):
+    task, demo, folder, _ = trained
+    outcome = run("predict", folder, *demo.pictures, "--json", "--draw", tmp_path)
+    assert [list(json.loads(line)) for line in outcome.out.splitlines()] == [KEYS[task]] * len(demo.pictures)
+    drawn = [np.asarray(Image.open(path)) for path in sorted(tmp_path.iterdir())]
+    assert any((one != np.asarray(Image.open(path))).any() for one, path in zip(drawn, demo.pictures, strict=True))

@@ -1,0 +1,35 @@
+import numpy as np
+import pytest
+from PIL import Image
+
+from convolva.tasks.drawing import Pen
+
+
+def inked(draw, size=(200, 150)):
+    picture = Image.new("RGB", size)
+    draw(Pen(picture))
+    return np.asarray(picture).any(-1)
+
+
+def test_a_box_is_an_outline_with_its_name_above():
+    ink = inked(lambda pen: pen.box((40, 50, 160, 120), "cat", 0.9))
+    assert ink[[50, 120], 40:161].all()
+    assert ink[50:121, [40, 160]].all()
+    assert not ink[52:119, 42:159].any()
+    assert ink[42:50, 40:60].any()
+
+
+def test_a_name_stays_in_the_picture():
+    assert inked(lambda pen: pen.box((190, 0, 200, 9), "a long name", 0.9))[:8, 150:189].any()
+
+
+def test_an_unsure_point_is_hollow():
+    ink = inked(lambda pen: pen.points({"sure": (30.5, 100.5), "not": (60.5, 100.5)}, {"sure": 0.9, "not": 0.1}))
+    assert ink[100, 30]
+    assert not ink[100, 60]
+    assert ink[97:104, 57:64].any()
+
+
+@pytest.mark.parametrize("text", ["two\nlines", "猫", "=1+1"])
+def test_any_text_fits_any_picture(text):
+    assert inked(lambda pen: pen.caption(text), size=(3, 2)).any()
