@@ -3,9 +3,9 @@ import onnxruntime
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from torchvision.ops import batched_nms
+from torchvision.ops import batched_nms, box_iou
 
-from convolva.tasks.detect.suppression import FLOOR, suppress
+from convolva.tasks.detect.suppression import AGREEMENT, FLOOR, suppress
 
 
 def crowd(seed, pictures, count):
@@ -23,8 +23,9 @@ def test_both_forms_agree_with_torchvision(seed, pictures, count, limit, xp):
         boxes, scores, classes = (torch.from_numpy(array[picture]) for array in arrays)
         rows = batched_nms(boxes, scores, classes, 0.5)
         rows = rows[scores[rows] >= FLOOR][:limit]
-        for ours, theirs in zip(kept, (boxes, scores, classes), strict=True):
-            np.testing.assert_array_equal(ours[picture, : len(rows)], theirs[rows])
+        votes = (box_iou(boxes, boxes) > AGREEMENT) * (classes[:, None] == classes) * (scores >= FLOOR) * scores**2
+        for ours, theirs in zip(kept, (votes @ boxes / votes.sum(1, True), scores, classes), strict=True):
+            np.testing.assert_allclose(ours[picture, : len(rows)], theirs[rows], atol=1e-4)
             assert not ours[picture, len(rows) :].any()
 
 
@@ -41,4 +42,4 @@ def test_it_exports_with_a_free_batch_size():
         arrays = crowd(pictures, pictures, 60)
         outputs = session.run(None, dict(zip(("boxes", "scores", "classes"), arrays, strict=True)))
         for theirs, ours in zip(outputs, suppress(np, *arrays, 0.5, 20), strict=True):
-            np.testing.assert_array_equal(theirs, ours)
+            np.testing.assert_allclose(theirs, ours, atol=1e-4)

@@ -57,7 +57,7 @@ class DetectLearner(Learner):
         settings = {
             "strides": [stride for stride, used in {4: small < 12, 8: True, 16: True, 32: large > 160}.items() if used],
             "width": 64 if len(dataset.names) <= 10 else 128,
-            "overlap": 0.6,
+            "overlap": 0.55,
             "limit": max(300, 2 * max(len(sample.boxes) for sample in dataset.samples)),
         }
         reasons = {"size": f"small objects are then {small:.0f} pixels across, large ones {large:.0f}"}

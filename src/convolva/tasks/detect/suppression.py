@@ -1,4 +1,4 @@
-"""Non-maximum suppression: of the boxes of one class that overlap, only the best stays.
+"""Non-maximum suppression: of the boxes of one class that overlap, only the best stays, and the rest refine it.
 
 It is the one step of decoding that has two forms. Both take boxes (pictures, cells, 4) with their scores and classes,
 and give the same three for the best `limit` objects of each picture, best first, with zeros in the spare rows.
@@ -15,6 +15,7 @@ from convolva.tasks.spatial.boxes import iou
 
 FLOOR = 0.01  # a box that scores less is no object at any threshold
 CANDIDATES = 10  # cells that are considered, for each object that may be reported
+AGREEMENT = 0.7  # the IoU with a box that stays from which another has a vote on its edges
 
 Kept = tuple[Array, Array, Array]
 
@@ -26,15 +27,23 @@ def suppress(xp: ModuleType, boxes: Array, scores: Array, classes: Array, overla
     return form(boxes, scores, classes, overlap, candidates, min(limit, candidates))
 
 
+def _vote(xp: ModuleType, kept: Array, kept_classes: Array, boxes: Array, scores: Array, classes: Array) -> Array:
+    """Each kept box as the mean of the boxes that agree with it, which errs less than any one of them."""
+    agree = iou(xp, kept[..., :, None, :], boxes[..., None, :, :]) > AGREEMENT
+    weights = (agree & (kept_classes[..., :, None] == classes[..., None, :])) * (scores * scores)[..., None, :]
+    return weights @ boxes / (weights.sum(-1)[..., None] + 1e-12)
+
+
 def _in_numpy(boxes: Array, scores: Array, classes: Array, overlap: float, candidates: int, limit: int) -> Kept:
-    kept = tuple(np.zeros_like(array[:, :limit]) for array in (boxes, scores, classes))
+    kept_boxes, kept_scores, kept_classes = (np.zeros_like(array[:, :limit]) for array in (boxes, scores, classes))
     for picture, score in enumerate(scores):
         cells = np.flatnonzero(score >= FLOOR)
         cells = cells[np.argsort(-score[cells], kind="stable")[:candidates]]
-        cells = cells[_greedy(boxes[picture, cells], classes[picture, cells], overlap, limit)]
-        for target, source in zip(kept, (boxes, scores, classes), strict=True):
-            target[picture, : len(cells)] = source[picture, cells]
-    return kept[0], kept[1], kept[2]
+        box, score, label = boxes[picture, cells], score[cells], classes[picture, cells]
+        rows = _greedy(box, label, overlap, limit)
+        kept_boxes[picture, : len(rows)] = _vote(np, box[rows], label[rows], box, score, label)
+        kept_scores[picture, : len(rows)], kept_classes[picture, : len(rows)] = score[rows], label[rows]
+    return kept_boxes, kept_scores, kept_classes
 
 
 def _greedy(boxes: np.ndarray, classes: np.ndarray, overlap: float, limit: int) -> list[int]:
@@ -63,6 +72,8 @@ def _in_torch(boxes: Array, scores: Array, classes: Array, overlap: float, candi
     standing = nms(apart.reshape(-1, 4), scores.flatten(), overlap)
     stays = torch.zeros_like(scores.flatten()).index_fill(0, standing, 1).view_as(scores)
 
-    scores, rows = (scores * stays * (scores >= FLOOR)).topk(limit)
-    used = scores > 0
-    return boxes.gather(1, rows[..., None].expand(-1, -1, 4)) * used[..., None], scores, classes.gather(1, rows) * used
+    scores = scores * (scores >= FLOOR)
+    best, rows = (scores * stays).topk(limit)
+    kept, kept_classes = boxes.gather(1, rows[..., None].expand(-1, -1, 4)), classes.gather(1, rows)
+    used = best > 0
+    return _vote(torch, kept, kept_classes, boxes, scores, classes) * used[..., None], best, kept_classes * used
