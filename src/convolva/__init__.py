@@ -12,6 +12,7 @@ _EXPORTS = {
     "Model": "convolva.model",
     "accelerate": "convolva.engine",
     "load": "convolva.model",
+    "summary": "convolva.summaries",
     "train": "convolva.model.making",
 }
 _MODULES = ("nets", "ops")

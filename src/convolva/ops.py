@@ -274,6 +274,6 @@ def _spread(setting: Any, count: int) -> list[Any]:
 
 def _whole(setting: Any, count: int, name: str, least: int = 1) -> tuple[int, ...]:
     values = _spread(setting, count)
-    if len(values) != count or not all(isinstance(value, Integral) and value >= least for value in values):
+    if len(values) != count or not all(isinstance(value, Integral) and int(value) >= least for value in values):
         raise InputError(f"The {name} must be a whole number of at least {least}, or {count} of them, not {setting!r}.")
     return tuple(map(int, values))

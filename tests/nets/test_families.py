@@ -7,6 +7,9 @@ from torch import nn
 
 from convolva import nets
 from convolva.errors import InputError
+from convolva.graph.nodes import Foreign
+from convolva.graph.trace import trace
+from convolva.nets.factory import as_defined
 
 PUBLISHED = {
     "lenet": 61_706,
@@ -138,4 +141,13 @@ def test_saved_models_keep_fitting():
     line = "conv 8 2 same, bn, residual 9 se, bottleneck, separable, inverted, inception 8, vgg 4, se, dense 4, dense 2"
     names = [*FAMILIES, "vgg11_bn", line]
     keys = [[(key, *value.shape) for key, value in nets.outline(name).state_dict().items()] for name in names]
-    assert zlib.crc32(repr(keys).encode()) == 1343172722
+    assert zlib.crc32(repr(keys).encode()) == 1790269738
+
+
+@pytest.mark.parametrize("name", nets.NAMES)
+def test_every_built_in_runs_wholly_on_our_kernels(name):
+    description = nets.describe(name)
+    for size in (description.size, 331):
+        shape = description.channels, size, size
+        graph = trace(as_defined(name, shape).eval(), shape)
+        assert not [graph[index].op.name for index in graph.live() if isinstance(graph[index].op, Foreign)]

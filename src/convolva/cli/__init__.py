@@ -17,6 +17,7 @@ COMMANDS = (
     "predict",
     "eval",
     "check",
+    "summary",
     "filter",
 )
 

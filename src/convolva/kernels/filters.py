@@ -8,10 +8,11 @@ stride and number of channels.
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
-from convolva.kernels.emit import F32, F64, I32, I64, U8, Emitter, Pointer, Strip, Type, Value
+from convolva.kernels.emit import F32, F64, I32, I64, U8, Emitter, Index, Pointer, Strip, Type, Value
 from convolva.kernels.memory import Address, constant
 from convolva.kernels.program import Schedule, ceil_div
 from convolva.kernels.routine import routine
@@ -46,25 +47,22 @@ class Filtering:
         return np.promote_types(self.dtype, np.float32)
 
 
-@dataclass(frozen=True)
-class Planes:
-    """Consecutive matrices."""
+class Planes(NamedTuple):
+    """The consecutive matrices of each image."""
 
-    start: Pointer
-    count: Value  # for each image
-    height: Value
-    width: Value
+    channels: Index
+    height: Index
+    width: Index
 
 
-@dataclass(frozen=True)
-class Tiling:
+class Tiling(NamedTuple):
     """Along one axis: output `i` starts at input `i * stride - before`, and `size` outputs read `span` inputs."""
 
-    tiles: Value
-    size: Value
-    stride: Value
-    before: Value
-    span: Value
+    tiles: Index
+    size: Index
+    stride: Index
+    before: Index
+    span: Index
 
 
 def _lanes(e: Emitter, real: Type) -> int:
@@ -72,7 +70,7 @@ def _lanes(e: Emitter, real: Type) -> int:
 
 
 def _stage_row(
-    e: Emitter, target: Pointer, row: Pointer, first: Value, count: Value, width: Value, fill: float
+    e: Emitter, target: Pointer, row: Pointer, first: Value, count: Index, width: Value, fill: float
 ) -> None:
     """Copy columns from `first` on, with `fill` for those outside the row."""
     real = target.element
@@ -96,6 +94,8 @@ def filter_tile(
     rows: int,
     tall: int,
     *,
+    inputs: Pointer,
+    outputs: Pointer,
     x: Planes,
     y: Planes,
     down: Tiling,
@@ -116,12 +116,12 @@ def filter_tile(
     left, width = e.share(tile_across, across.size, y.width)
 
     staged = e.scratch.of(real)
-    line = staged + x.count * down.span * pitch
-    for channel in e.range(x.count):
+    line = staged + x.channels * down.span * pitch
+    for channel in e.range(x.channels):
         for i in e.range(down.span):
             row = top * down.stride - down.before + i
             target = staged + (channel * down.span + i) * pitch
-            start = x.start.of(source) + ((image * x.count + channel) * x.height + row) * x.width
+            start = inputs.of(source) + ((image * x.channels + channel) * x.height + row) * x.width
             first, readable = left * across.stride - across.before, e.select(row.within(x.height), x.width, 0)
             _stage_row(e, line if phased else target, start, first, across.span, readable, nothing)
             if phased:
@@ -129,7 +129,7 @@ def filter_tile(
                     target[Strip(j, lanes)] = line.gather(phases.of(I32)[Strip(j, lanes)])
 
     advance = pitch * down.stride
-    for f in e.range(y.count):
+    for f in e.range(y.channels):
         for i in e.range(0, height, rows):
             for j in e.range(0, width, vectors * lanes):
                 sums = [[e.variable(e.value(nothing, real.times(lanes))) for _ in range(vectors)] for _ in range(rows)]
@@ -145,7 +145,7 @@ def filter_tile(
                                     total.value = e.select(wins, value, total.value)
                                 else:
                                     total.value += value * taps[r - out]
-                corner = y.start.of(real) + (((image * y.count + f) * y.height + top + i) * y.width + left + j)
+                corner = outputs.of(real) + (((image * y.channels + f) * y.height + top + i) * y.width + left + j)
                 whole = (i + rows <= height) & (j + vectors * lanes <= width)
                 for edge in (False, True):
                     with e.when(~whole if edge else whole):
@@ -193,16 +193,18 @@ def filter_planes(s: Schedule, shape: Filtering, x: Address, y: Address, weights
     if weights is not None:
         weights = weights.reshape(filters, shape.channels, -1, tall, window_w).swapaxes(3, 4)
         weights = np.ascontiguousarray(weights, shape.result)
-    down = ceil_div(height, tile_h), tile_h, stride_h, shape.before[0], span_h
-    across = ceil_div(width, tile_w), tile_w, stride_w, shape.before[1] * step, span_w
+    down = Tiling(ceil_div(height, tile_h), tile_h, stride_h, shape.before[0], span_h)
+    across = Tiling(ceil_div(width, tile_w), tile_w, stride_w, shape.before[1] * step, span_w)
     s.add(
         filter_tile(TYPES[shape.dtype], weights is None, stride_w > 1, rows, tall),
-        tasks=shape.images * down[0] * across[0],
+        tasks=shape.images * ceil_div(height, tile_h) * ceil_div(width, tile_w),
         scratch=(shape.channels * span_h * pitch + span_w + lanes) * shape.result.itemsize // 4,
-        x=Planes(x, shape.channels, shape.size[0], shape.size[1] * step),
-        y=Planes(y, filters, height, width),
-        down=Tiling(*down),
-        across=Tiling(*across),
+        inputs=x,
+        outputs=y,
+        x=Planes(shape.channels, shape.size[0], shape.size[1] * step),
+        y=Planes(filters, height, width),
+        down=down,
+        across=across,
         phases=constant(np.resize(order, pitch).astype(np.int32)),
         pitch=pitch,
         offsets=constant(offsets.astype(np.int64)),

@@ -20,7 +20,7 @@ def named(**layers: nn.Module | None) -> OrderedDict[str, nn.Module]:
 
 
 class ConvBlock(nn.Sequential):
-    """Convolution, batch norm, activation. It pads to keep the size, and by default has a bias only without the norm."""
+    """Convolution, batch norm, activation. It pads to keep the size. With the norm, a bias is optional."""
 
     def __init__(
         self,

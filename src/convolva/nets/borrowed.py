@@ -16,7 +16,6 @@ from convolva.nets.files import read_tensors
 from convolva.nets.loading import MismatchError
 from convolva.nets.network import Network, Shape, stride_between
 
-
 _OUR_PARTS = ("stages.", "pool.", "classifier.")
 
 
@@ -51,7 +50,8 @@ def from_timm(name: str, shape: Shape, classes: int | None, file: Path | None) -
         except (RuntimeError, AssertionError) as error:
             size = "x".join(map(str, shape))
             raise InputError(f"{name} cannot take an input of {size}: {error}. Use another size.") from error
-        stages = _stages([getattr(model, child) for child in called], image, last_map)
+        channels_first = getattr(model, "output_fmt", "NCHW") == "NCHW"
+        stages = _stages([getattr(model, child) for child in called], image, last_map) if channels_first else []
         classifier = _take_classifier(model, last_map, logits)
     if not stages:
         return Network([model], nn.Identity(), classifier).train()

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from difflib import get_close_matches
 from itertools import groupby
 
-from torch import nn
+from torch import Tensor, nn
 
 from convolva.errors import InputError
 from convolva.nets import blocks
@@ -36,6 +36,11 @@ class _Layer:
     name: str
     module: nn.Module
     output: AnyShape
+
+
+class _Dense(nn.Linear):
+    def forward(self, x: Tensor) -> Tensor:
+        return super().forward(x.flatten(1))
 
 
 def as_written(line: str, shape: Shape) -> nn.Sequential:
@@ -151,8 +156,8 @@ def _slide(phrase: Phrase, window: Window, shape: AnyShape) -> tuple[int, int]:
 
 
 def _dense(phrase: Phrase, shape: AnyShape) -> Built:
-    layer = nn.Linear(math.prod(shape), phrase.count("outputs"))
-    return nn.Sequential(nn.Flatten(), layer) if len(shape) == 3 else layer, (layer.out_features,)
+    layer = _Dense(math.prod(shape), phrase.count("outputs"))
+    return layer, (layer.out_features,)
 
 
 def _dropout(phrase: Phrase, shape: AnyShape) -> Built:

@@ -8,11 +8,13 @@ from __future__ import annotations
 
 import re
 from collections import defaultdict
+from typing import cast
 
 import torch
 from torch import Tensor, nn
 
 from convolva.nets.network import Network
+from convolva.nets.sizes import Size
 
 Layer = dict[str, Tensor]  # weight, bias, running_mean, ...
 
@@ -29,7 +31,7 @@ def load(network: Network, tensors: dict[str, Tensor], classes: int | None) -> N
     """Fill a network that is on the meta device. The file's classifier is kept unless it has other than `classes`."""
     ours = {name: module for name, module in network.named_modules() if hasattr(module, "weight")}
     theirs = _layers(tensors, list(ours))
-    state = {}
+    state: dict[str, Tensor] = {}
     for norms in (False, True):
         names = [name for name, module in ours.items() if (module.weight.ndim == 1) == norms]
         sources = [name for name, layer in theirs.items() if (layer["weight"].ndim == 1) == norms]
@@ -47,7 +49,7 @@ def load(network: Network, tensors: dict[str, Tensor], classes: int | None) -> N
             elif name == names[0] and isinstance(module, nn.Conv2d):
                 layer["weight"] = _for_channels(layer["weight"], module.in_channels)
             elif name == "pool.dense.1":
-                layer["weight"] = _for_grid(layer["weight"], network.get_submodule("pool.grid").output_size)
+                layer["weight"] = _for_grid(layer["weight"], cast(Size, network.pool.get_submodule("grid").output_size))
             state |= {f"{name}.{key}": value for key, value in _fitted(layer, module, source).items()}
     network.load_state_dict(state, assign=True)
 
@@ -69,8 +71,9 @@ def _layers(tensors: dict[str, Tensor], our_names: list[str]) -> dict[str, Layer
     if layers.keys() == set(our_names):
         return {name: layers[name] for name in our_names}
     # A block without an expansion calls its last convolution conv_pw, as the others call their first.
-    late = {name: f"{name}l" for name in layers if name.endswith("conv_pw") and f"{name}l" not in layers}
-    return {name: layers[name] for name in sorted(layers, key=lambda name: _position(late.get(name, name)))}
+    last = {name for name in layers if name.endswith("conv_pw") and f"{name}l" not in layers}
+    order = sorted(layers, key=lambda name: _position(f"{name}l" if name in last else name))
+    return {name: layers[name] for name in order}
 
 
 def _position(name: str) -> list[int]:
@@ -109,7 +112,7 @@ def _for_channels(weight: Tensor, channels: int) -> Tensor:
     return weight.float().sum(1, keepdim=True).repeat(1, channels, 1, 1) / channels
 
 
-def _for_grid(weight: Tensor, grid: tuple[int, int]) -> Tensor:
+def _for_grid(weight: Tensor, grid: Size) -> Tensor:
     """VGG's first dense layer for a map smaller than 7x7: the same as stretching that map to 7x7 first."""
     cells = grid[0] * grid[1]
     if cells == 49 or weight[0].numel() != 512 * 49:

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 import torch
@@ -46,21 +47,27 @@ class Network(nn.Module):
 
     def feature_maps(self, shape: Shape) -> tuple[FeatureMap, ...]:
         """The output of each stage for one input of `shape`. Empty for a network that has no maps to offer."""
-        modes = [(module, module.training) for module in self.modules()]
         x = torch.zeros(1, *shape, device=self.classifier.weight.device)
         maps = []
-        try:
-            self.eval()
-            with torch.no_grad():
-                for index, stage in enumerate(self.stages):
-                    x = stage(x)
-                    if x.ndim == 4:
-                        _, channels, height, width = x.shape
-                        maps.append(FeatureMap(index, channels, height, width, stride_between(shape[1], height)))
-        finally:
-            for module, training in modes:
-                module.training = training
+        with evaluating(self), torch.no_grad():
+            for index, stage in enumerate(self.stages):
+                x = stage(x)
+                if x.ndim == 4:
+                    _, channels, height, width = x.shape
+                    maps.append(FeatureMap(index, channels, height, width, stride_between(shape[1], height)))
         return tuple(maps)
+
+
+@contextmanager
+def evaluating(network: nn.Module) -> Iterator[None]:
+    """Eval mode for a while. Afterwards each module has its own mode again, frozen batch norms included."""
+    modes = [(module, module.training) for module in network.modules()]
+    try:
+        network.eval()
+        yield
+    finally:
+        for module, training in modes:
+            module.training = training
 
 
 def stride_between(input_length: int, map_length: int) -> int:
