@@ -1,7 +1,10 @@
 from pathlib import Path
 
+import guard_pages
 import pytest
 from hypothesis import HealthCheck, settings
+
+from convolva.kernels.isa import supported
 
 settings.register_profile(
     "quick", derandomize=True, max_examples=25, deadline=None, database=None, suppress_health_check=list(HealthCheck)
@@ -16,3 +19,14 @@ def shared_data():
     if not folder.is_dir():
         pytest.skip("no ../shared/data beside the checkout")
     return folder
+
+
+@pytest.fixture
+def guarded(monkeypatch):
+    """Every buffer of every program ends at an unreadable page, so that a stray access kills the test run."""
+    guard_pages.install(monkeypatch)
+
+
+@pytest.fixture(params=[isa.name for isa in supported()])
+def each_isa(request, monkeypatch):
+    monkeypatch.setenv("CONVOLVA_ISA", request.param)

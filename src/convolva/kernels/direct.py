@@ -119,6 +119,7 @@ def convolve_transposed(
     dy: Pixels,
     w: Weights,
     dx: Pixels,
+    addend: Rows,
     batch: Value,
     images: Value,
     block: Value,
@@ -127,17 +128,32 @@ def convolve_transposed(
     index, group = divmod(e.task, w.groups)
     (image, count), grid = e.share(index, images, batch), Grid(dy.height, dy.width)
     area, b = dy.height * dy.width, w.panels(group, paired)
+    target, extra = dx.from_channel(group * patch.channels), addend.at(0, group * patch.channels)
+    ready = e.variable(image * dx.height)
+
+    def prepare(stop: Value) -> None:  # rows of dx, just ahead of their use so that they are still in cache
+        with e.when(target.data.address.differs(extra.data.address)):
+            for pixel in e.range(ready.value * dx.width, stop * dx.width):
+                for c in e.strips(patch.channels, e.isa.ragged(patch.channels)):
+                    value = e.variable(e.zeros())
+                    with e.when(extra.data.given):
+                        value.value = extra.row(pixel)[c]
+                    target.rows.row(pixel)[c] = value.value
+        ready.value = stop
+
     for start, rows in e.blocks(count * area, block):
         first = image * area + start
+        n, y = divmod((first + rows - 1) // dy.width, dy.height)
+        prepare(n * dx.height + e.min(y * patch.window.stride[0] + patch.window.reach[0], dx.height))
         a, free = _left(e, paired, None, dy, grid, first, rows, w, group)
         patches = Rows(free, ((w.columns + 15) & -16) | 16)
         multiply(e, paired, last, a, b, rows, patches, then=b.data)
-        target = dx.from_channel(group * patch.channels)
         move_patches(patch, True)(e, image=target, grid=grid, first=first, count=rows, matrix=patches)
+    prepare((image + count) * dx.height)
 
 
-def add_transposed(s: Schedule, dy: Image, w: Packed, dx: Image, window: Window, paired: bool) -> None:
-    """Add the data gradient to `dx`: each pixel of `dy` gives the gradient of the patch that it was made from."""
+def transposed(s: Schedule, dy: Image, w: Packed, dx: Image, addend: Image | None, window: Window, paired: bool) -> None:
+    """dx = addend + the data gradient: each pixel of `dy` gives the gradient of the patch that it was made from."""
     patch = Patch.of(dx, window, dx.channels // w.groups)
     block = 48 if w.matrix <= CACHE_WORDS else 102
     images = s.block(dy.batch, ceil_div(block, dy.area))
@@ -148,6 +164,7 @@ def add_transposed(s: Schedule, dy: Image, w: Packed, dx: Image, window: Window,
         dy=dy,
         w=w,
         dx=dx,
+        addend=addend,
         batch=dy.batch,
         images=images,
         block=block,

@@ -308,6 +308,10 @@ class Emitter:
         a, b = self.alike(x, ceiling)
         return self.select(a > b, b, a)
 
+    def maximum(self, a: Value, b: Value) -> Value:
+        """The larger, or a NaN if either is one."""
+        return self.select(b.differs(b), b, self.max(a, b))
+
     def zeros(self, scalar: Type = F32) -> Value:
         return self.value(0, scalar.times(self.lanes))
 

@@ -125,11 +125,11 @@ def from_planes(
             for j in range(side):
                 for i in range(side):
                     pooled = [sums[j * pool + dx][i * pool + dy] for dx in range(pool) for dy in range(pool)]
-                    value = reduce(e.max, pooled) + shift  # a NaN anywhere in a tile's window is in its first
+                    value = reduce(e.maximum, pooled) + shift
                     targets.pixel(i, j)[c] = activation(value + extra.pixel(i, j)[c] if extra else value)
 
 
-def _pitch(count: Index) -> Index:
+def line_pitch(count: Index) -> Index:
     """Whole cache lines, and an odd number of them, which keeps the planes out of each other's cache sets."""
     return (count + 15) & -16 | 16
 
@@ -166,9 +166,9 @@ def convolve_tiles(
     tiles = Tiles(*e.share(block_index, block, total), down, across)
     first_column, span = e.share(span_index, span, w.columns)
 
-    line = words(w.terms, True) if paired else _pitch(w.terms)
-    inputs = Planes(e.scratch, line, _pitch(block * line))
-    products = Planes(inputs.at(0, tiling.planes), _pitch(sweep), _pitch(block * _pitch(sweep)))
+    line = words(w.terms, True) if paired else line_pitch(w.terms)
+    inputs = Planes(e.scratch, line, line_pitch(block * line))
+    products = Planes(inputs.at(0, tiling.planes), line_pitch(sweep), line_pitch(block * line_pitch(sweep)))
     free = products.at(0, tiling.planes)
 
     def transform(some: Tiles, planes: Planes) -> None:
@@ -178,7 +178,7 @@ def convolve_tiles(
         )
 
     if paired:
-        stage = Rows(free, e.value(_pitch(w.terms)))
+        stage = Rows(free, e.value(line_pitch(w.terms)))
         for t in e.range(tiles.count):
             transform(tiles._replace(first=tiles.first + t, count=e.value(1)), Planes(stage.data, 0, stage.pitch))
             target = Rows(inputs.at(t, 0), e.value(inputs.plane_step))
@@ -215,7 +215,7 @@ def forward(
     most = 12 if size <= CACHE_WORDS else 24 if size <= 16 * CACHE_WORDS else 66
     block, span = split(s, total, most, w)
     sweep, blank = min(span, s.isa.panel if most < 66 else span), zeros(max(w.terms, y.channels))
-    pitches = _pitch(block * _pitch(w.terms)) + _pitch(block * _pitch(sweep)) + _pitch(max(w.terms, sweep))
+    pitches = line_pitch(block * line_pitch(w.terms)) + line_pitch(block * line_pitch(sweep)) + line_pitch(max(w.terms, sweep))
     last, adds = Width.last(w.columns, s.isa), epilogue.addend is not None
     s.add(
         convolve_tiles(paired, tiling, s.isa.ragged(w.terms), last, epilogue.activation, adds, epilogue.pools),

@@ -1,0 +1,1 @@
+"""A network as a list of operations. Only `trace` and `recognise` import torch."""

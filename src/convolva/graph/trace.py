@@ -1,0 +1,324 @@
+"""Turns a PyTorch module into a graph, by running its `forward` on tensors that have shapes but no data.
+
+Shapes are plain numbers to the module, so ordinary Python works, including what stops torch.fx. The graph holds for
+one input shape. Whatever a graph could not repeat faithfully raises `Untraceable`: reading a tensor's values,
+hooks, keeping state, Python's own random numbers, writing through an alias, or a gradient of one's own.
+"""
+
+from __future__ import annotations
+
+import random
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+from operator import is_, itemgetter
+from types import FrameType
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+from torch.utils import _pytree as pytree
+
+from convolva.errors import InputError
+from convolva.graph.nodes import Foreign, Graph, Input, Node, Op, Use, View, Weight
+from convolva.graph.recognise import RULES, Unmatched, require
+
+HOOKS = "_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks"
+_SHAPE_QUESTIONS = frozenset(
+    "shape size dim ndim ndimension numel nelement __len__ dtype layout stride is_contiguous is_floating_point "
+    "is_complex is_cuda is_sparse is_nested is_quantized is_mkldnn element_size".split()
+)
+
+
+class Untraceable(InputError):
+    pass
+
+
+@dataclass(frozen=True)
+class Trace:
+    graph: Graph
+    weights: dict[int, Tensor]
+    results: list[Any]  # the leaves of what `forward` returned, with a meta tensor for each of the graph's outputs
+    structure: pytree.TreeSpec
+
+
+def held_tensors(module: nn.Module) -> dict[str, Tensor]:
+    """Parameters, buffers and tensors that are plain attributes, by name."""
+    return {
+        f"{path}.{name}".lstrip("."): value
+        for path, owner in module.named_modules()
+        for name, value in (*owner._parameters.items(), *owner._buffers.items(), *vars(owner).items())
+        if isinstance(value, Tensor)
+    }
+
+
+def _blank(shape: Sequence[int], dtype: torch.dtype, memory_format: Any = torch.contiguous_format) -> Tensor:
+    return torch.empty(shape, dtype=dtype, device="meta", memory_format=memory_format)
+
+
+def _twin(x: Tensor) -> Tensor:
+    return torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device="meta")
+
+
+def _is_channels_last(x: Tensor) -> bool:
+    return x.ndim == 4 and x.is_contiguous(memory_format=torch.channels_last) and not x.is_contiguous()
+
+
+def _name(function: Any) -> str:
+    name = getattr(function, "__name__", str(function))
+    return function.__self__.__name__ if name == "__get__" else name
+
+
+def _replay(function: Any, leaves: list[Any], structure: pytree.TreeSpec, copies: bool, *tensors: Tensor) -> Any:
+    """Make a recorded call on real tensors. One that writes to its first tensor gets a copy if it `copies`."""
+    given = [tensors[0].clone(), *tensors[1:]] if copies else list(tensors)
+    supply = iter(given)
+    args, kwargs = pytree.tree_unflatten([next(supply) if leaf is Tensor else leaf for leaf in leaves], structure)
+    result = function(*args, **kwargs)
+    return given[0] if copies else result
+
+
+def _foreign_macs(name: str, tensors: list[Tensor], result: Tensor) -> int:
+    if name in ("linear", "matmul", "bmm", "mm"):
+        return result.numel() * tensors[0].shape[-1]
+    if name.startswith("conv") and name[-2:] in ("1d", "2d", "3d"):
+        return (tensors[0] if "transpose" in name else result).numel() * tensors[1].shape[1:].numel()
+    return 0
+
+
+class Tracer(TorchFunctionMode):
+    def __init__(self, module: nn.Module | None, dtype: torch.dtype, differentiable: bool) -> None:
+        super().__init__()
+        self.dtype, self.differentiable = dtype, differentiable
+        self.nodes: list[Node] = []
+        self.weights: dict[int, Tensor] = {}
+        self.paddings: dict[int, tuple[int, tuple[int, ...]]] = {}
+        self._paths = {id(owner): path for path, owner in module.named_modules()} if module is not None else {}
+        self._held = {id(x): name for name, x in reversed(held_tensors(module).items())} if module is not None else {}
+        self._uses: dict[int, Use | None] = {}  # by the tensor's id; None once it was written through an alias
+        self._family: dict[int, list[Tensor]] = {}  # the tensors that share its memory. This also keeps ids unique
+
+    def __torch_function__(self, function: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
+        kwargs, name = kwargs or {}, _name(function)
+        if name in _SHAPE_QUESTIONS or name == "_set_grad_enabled":
+            return function(*args, **kwargs)
+        if name == "device":
+            return torch.device("cpu")
+        if self.differentiable and not torch.is_grad_enabled():
+            raise Untraceable("it turns gradients off, or has a backward pass of its own")
+        if function in RULES:
+            try:
+                return RULES[function](self, *args, **kwargs)
+            except (Unmatched, TypeError):  # a TypeError is a signature that the rule does not know
+                pass
+        return self.foreign(function, args, kwargs)
+
+    # What tensors stand for
+
+    def remember(self, x: Tensor, use: Use, alias_of: Tensor | None = None) -> Tensor:
+        self._uses[id(x)] = use
+        self._family[id(x)] = self._family[id(alias_of)] if alias_of is not None else []
+        self._family[id(x)].append(x)
+        return x
+
+    def use(self, x: Tensor) -> Use:
+        if id(x) in self._held and id(x) not in self._uses:
+            self.weights[len(self.nodes)] = x
+            self.remember(x, self._append(Weight(isinstance(x, nn.Parameter)), x.shape, name=self._held[id(x)]))
+        use = self._uses.get(id(x))
+        if use is None:
+            raise Untraceable("it uses a tensor that it does not hold, or one that it changed through a view")
+        return use
+
+    def is_held(self, x: Tensor) -> bool:
+        return isinstance(self.nodes[self.use(x).node].op, Weight)
+
+    def view(self, x: Tensor) -> View:
+        require(isinstance(x, Tensor) and x.dtype == self.dtype and x.ndim in (2, 4) and x.numel())
+        require(not self.is_held(x))
+        return self.use(x).view or ("planes" if x.ndim == 4 else "flat")
+
+    def image(self, x: Tensor, view: View) -> int:
+        require(self.view(x) == view)
+        return self.use(x).node
+
+    def weight(self, x: Tensor) -> int:
+        require(x.dtype == self.dtype and x.numel() and self.nodes[self.use(x).node].shape == x.shape)
+        require(self.use(x).view is None)
+        return self.use(x).node
+
+    def vector(self, x: Tensor | None, length: int) -> int | None:
+        if x is None:
+            return None
+        require(x.dtype == self.dtype and x.numel() == length and not self.nodes[self.use(x).node].is_native)
+        return self.use(x).node
+
+    # Recording
+
+    def _append(self, op: Op, shape: Sequence[int], inputs: Sequence[int] = (), weights: Any = (), name: str | None = None) -> Use:
+        self.nodes.append(Node(self._caller() if name is None else name, op, tuple(shape), tuple(inputs), weights))
+        return Use(len(self.nodes) - 1)
+
+    def _caller(self) -> str:
+        """The path of the innermost module whose method is running."""
+        frame: FrameType | None = sys._getframe()
+        while frame := frame and frame.f_back:
+            if frame.f_code.co_varnames[:1] == ("self",) and id(frame.f_locals.get("self")) in self._paths:
+                return self._paths[id(frame.f_locals["self"])]
+        return ""
+
+    def input(self, x: Tensor) -> Tensor:
+        return self.remember(_twin(x), self._append(Input(len(self.nodes)), x.shape, name="input"))
+
+    def add(
+        self,
+        op: Op,
+        shape: tuple[int, ...],
+        inputs: Sequence[int],
+        weights: tuple[int | None, ...] = (),
+        view: View = "planes",
+        like: Sequence[Tensor] = (),
+    ) -> Tensor:
+        """Record a native operation. Its result has the memory format that PyTorch's would have had."""
+        n, c, h, w = shape
+        last = view == "planes" and any(map(_is_channels_last, like))
+        seen = {"planes": shape, "flat": (n, c * h * w), "last": (n, h, w, c)}[view]
+        result = _blank(seen, self.dtype, torch.channels_last if last else torch.contiguous_format)
+        return self.remember(result, Use(self._append(op, shape, inputs, weights).node, view))
+
+    def alias(self, x: Tensor, shape: Sequence[int], view: View | None, order: Sequence[int] = ()) -> Tensor:
+        result = x.permute(*order) if order else _blank(shape, x.dtype)
+        return self.remember(result, Use(self.use(x).node, view), alias_of=x)
+
+    def copy(self, x: Tensor, memory_format: Any = None) -> Tensor:
+        require(not self.is_held(x))
+        return self.remember(_twin(x) if memory_format is None else _blank(x.shape, x.dtype, memory_format), self.use(x))
+
+    def overwrite(self, x: Tensor, new: Tensor) -> Tensor:
+        """From now on `x` stands for `new`, and its aliases for nothing."""
+        family = self._family[id(x)]
+        origin = self._uses[id(family[0])]
+        if origin and isinstance(self.nodes[origin.node].op, Input | Weight):
+            raise Untraceable("it changes its input or its weights in place")
+        self._uses.update(dict.fromkeys(map(id, family)))
+        self._uses[id(x)] = self.use(new)
+        return x
+
+    def foreign(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        name = _name(function)
+        leaves, structure = pytree.tree_flatten((tuple(args), kwargs))
+        tensors = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
+        template = [Tensor if isinstance(leaf, Tensor) else leaf for leaf in leaves]
+        uses = tuple(self.use(self._reshaped(x)) for x in tensors)
+        # A count of batches needs no meta kernel, and those take a second to import.
+        if name == "add_" and len(tensors) == 1 and self.is_held(tensors[0]) and not tensors[0].is_floating_point():
+            self._append(Foreign(name, partial(_replay, function, template, structure, False), uses, True), (), [uses[0].node])
+            return tensors[0]
+
+        twins = [_twin(x) for x in tensors]
+        # Real tensors will arrive channels-last, and not every view of those is possible.
+        function = Tensor.reshape if function is Tensor.view and not isinstance(args[-1], torch.dtype) else function
+        result = _replay(function, template, structure, False, *twins)
+        written = [x._version > 0 for x in twins]
+        results = [leaf for leaf in pytree.tree_leaves(result) if isinstance(leaf, Tensor)]
+        if any(written[1:]) or kwargs.get("out") is not None or (tensors and not results and not any(written)):
+            raise Untraceable(f"its call of {name} cannot be recorded")
+        if not results and not tensors:
+            return result
+
+        first = twins[0] if any(written) else results[0]
+        call = partial(_replay, function, template, structure, any(written))
+        op = Foreign(name, call, uses, macs=_foreign_macs(name, twins, first))
+        whole = self._append(op, first.shape, [use.node for use in uses])
+        if any(written):
+            if first.shape != tensors[0].shape:
+                raise Untraceable(f"it reshapes a tensor in place, with {name}")
+            return self.overwrite(tensors[0], self.remember(first, whole))
+
+        def stand_in(y: Tensor, use: Use) -> Tensor:
+            shared = (x for x, twin in zip(tensors, twins, strict=True) if y.untyped_storage() is twin.untyped_storage())
+            return self.remember(_twin(y), use, alias_of=next(shared, None))
+
+        if isinstance(result, Tensor):
+            return stand_in(result, whole)
+        if len(results) != len(result):
+            raise Untraceable(f"the result of {name} cannot be recorded")
+        items = (self._append(Foreign("item", itemgetter(i), (whole,)), y.shape, [whole.node]) for i, y in enumerate(result))
+        return type(result)([stand_in(y, use) for y, use in zip(result, items, strict=True)])
+
+    def _reshaped(self, x: Tensor) -> Tensor:
+        """A reshaped vector of weights is recorded only once PyTorch turns out to need it."""
+        use = self.use(x)
+        if use.view or self.nodes[use.node].shape == x.shape:
+            return x
+        op = Foreign("reshape", partial(torch.reshape, shape=x.shape), (use,))
+        return self.remember(_twin(x), self._append(op, x.shape, [use.node]), alias_of=x)
+
+
+def _random_states() -> tuple[Any, ...]:
+    return random.getstate(), np.random.get_state(legacy=True)[2], np.random.get_state(legacy=True)[1].tobytes()  # type: ignore[index]
+
+
+@contextmanager
+def _unchanged(module: nn.Module | None) -> Iterator[None]:
+    """Undo, and refuse, whatever `forward` does besides calling PyTorch."""
+    owners = list(module.modules()) if module is not None else []
+    if any(getattr(owner, hooks) for owner in owners for hooks in HOOKS) or has_global_hooks():
+        raise Untraceable("it has hooks")
+    containers: list[Any] = [vars(owner) for owner in owners]
+    containers += [value for state in containers for value in state.values() if isinstance(value, dict | list)]
+    copies = [container.copy() for container in containers]
+    before, python_state, numpy_state = _random_states(), random.getstate(), np.random.get_state()
+    try:
+        with torch.random.fork_rng(devices=[]):
+            yield
+    finally:
+        pairs = zip(containers, copies, strict=True)
+        changed = [(now, old) for now, old in pairs if len(now) != len(old) or not all(map(is_, _values(now), _values(old)))]
+        for container, old in changed:
+            container.clear()
+            (container.update if isinstance(container, dict) else container.extend)(old)
+        if drew := _random_states() != before:
+            random.setstate(python_state)
+            np.random.set_state(numpy_state)
+    if changed or drew:
+        raise Untraceable("it stores something while it runs" if changed else "it draws Python's random numbers")
+
+
+def _values(container: dict[Any, Any] | list[Any]) -> Any:
+    return container.values() if isinstance(container, dict) else container
+
+
+def has_global_hooks() -> bool:
+    return any(getattr(nn.modules.module, f"_global{hooks}") for hooks in HOOKS)
+
+
+def record(function: Callable[..., Any], args: Any, kwargs: dict[str, Any], differentiable: bool = False) -> Trace:
+    """Trace a call. The graph's inputs are the tensors among the arguments, in order."""
+    module = function if isinstance(function, nn.Module) else None
+    leaves, structure = pytree.tree_flatten((args, kwargs))
+    tracer = Tracer(module, next(x.dtype for x in leaves if isinstance(x, Tensor)), differentiable)
+    try:
+        with _unchanged(module), torch.inference_mode(False), torch.set_grad_enabled(differentiable):
+            args, kwargs = pytree.tree_unflatten([tracer.input(x) if isinstance(x, Tensor) else x for x in leaves], structure)
+            with tracer:
+                returned = function(*args, **kwargs)
+            results, structure = pytree.tree_flatten(returned)
+            outputs = tuple(tracer.use(tracer._reshaped(y)) for y in results if isinstance(y, Tensor))
+    except Untraceable as error:
+        raise Untraceable(f"The network cannot be traced: {error}.") from None
+    except Exception as error:
+        raise Untraceable(f"The network cannot be traced: {error}") from error
+    if not all(isinstance(y, Tensor | int | float | str | None) for y in results):
+        raise Untraceable("The network cannot be traced: it returns an object that may hide tensors.")
+    return Trace(Graph(tuple(tracer.nodes), outputs), tracer.weights, results, structure)
+
+
+def trace(module: nn.Module, shape: Sequence[int]) -> Graph:
+    """The graph of a module, in the mode that it is in, for inputs of `shape` (channels, height, width)."""
+    dtype = next((p.dtype for p in module.parameters()), torch.float32)
+    return record(module, (_blank((2, *shape), dtype),), {}).graph

@@ -1,0 +1,169 @@
+"""Pooling. Each output row and column has a range of input rows and columns, listed in a table.
+
+Tables make one routine of max, average, adaptive and global pooling with any padding, of nearest-neighbour
+upsampling (a range of one), and of the gradient of every average (the ranges turned round).
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+import numpy as np
+
+from convolva.kernels.emit import I32, I64, Emitter, Pointer, Strip, Value
+from convolva.kernels.images import Image, Pixels, raster, require_shape
+from convolva.kernels.memory import Address, constant
+from convolva.kernels.program import Schedule, ceil_div
+from convolva.kernels.routine import routine
+
+Mode = Literal["max", "weigh outputs", "weigh inputs"]
+
+
+@dataclass(frozen=True)
+class Ranges:
+    """Along one axis, output `i` covers the inputs from `starts[i]` to before `stops[i]`, times `weights[i]`."""
+
+    starts: np.ndarray
+    stops: np.ndarray
+    weights: np.ndarray
+
+    @classmethod
+    def sliding(cls, inputs: int, outputs: int, size: int, stride: int, padding: int = 0, counts_padding: bool = True) -> Ranges:
+        starts = np.arange(outputs) * stride - padding
+        stops = np.minimum(starts + size, inputs + padding)
+        inside = np.maximum(starts, 0), np.minimum(stops, inputs)
+        return cls(*inside, 1 / (stops - starts if counts_padding else inside[1] - inside[0]))
+
+    @classmethod
+    def adaptive(cls, inputs: int, outputs: int) -> Ranges:
+        edges = np.arange(outputs + 1) * inputs
+        starts, stops = edges[:-1] // outputs, -(-edges[1:] // outputs)
+        return cls(starts, stops, 1 / (stops - starts))
+
+    @classmethod
+    def nearest(cls, inputs: int, outputs: int) -> Ranges:
+        """Rounded in float32, as PyTorch does it."""
+        starts = (np.arange(outputs, dtype=np.float32) * (np.float32(inputs) / np.float32(outputs))).astype(int)
+        starts = np.minimum(starts, inputs - 1)
+        return cls(starts, starts + 1, np.ones(outputs))
+
+    def turned(self, inputs: int) -> Ranges:
+        """For each input, the outputs that cover it. The weights stay with those outputs."""
+        each = np.arange(inputs)
+        return Ranges(np.searchsorted(self.stops, each, "right"), np.searchsorted(self.starts, each, "right"), self.weights)
+
+    def tables(self, inputs: int, outputs: int) -> _Tables:
+        if len(self.starts) != outputs or self.starts.min() < 0 or self.stops.max() > inputs:
+            raise ValueError("these ranges do not fit the images")
+        bounds = np.stack([self.starts, self.stops], axis=1).astype(np.int32)
+        return _Tables(constant(bounds), constant(self.weights.astype(np.float32)))
+
+
+class _Tables(NamedTuple):
+    bounds: Address
+    weights: Address
+
+
+class _Axis(NamedTuple):
+    bounds: Pointer
+    weights: Pointer
+
+    def covered(self, index: Value) -> Iterator[Value]:
+        return index.e.range(*(self.bounds.of(I32)[index * 2 + side].to(I64) for side in (0, 1)))
+
+
+def _registers(e: Emitter, channels: Value, together: int) -> Iterator[list[Strip]]:
+    """Several registers of channels at once share the cost of the loops over the window."""
+    whole = channels - channels % (together * e.lanes)
+    for first in e.range(0, whole, together * e.lanes):
+        yield [e.strip(first + i * e.lanes) for i in range(together)]
+    for first in e.range(whole, channels, e.lanes):
+        yield [e.strip(first, channels)]
+
+
+@routine
+def reduce_ranges(
+    e: Emitter, mode: Mode, *, x: Pixels, y: Pixels, down: _Axis, across: _Axis, channels: Value, total: Value, block: Value, span: Value
+) -> None:
+    """A task is a `block` of output pixels and a `span` of channels."""
+    index, span_index = divmod(e.task, (channels + span - 1) // span)
+    channel, span = e.share(span_index, span, channels)
+    x, y, blank = x.from_channel(channel), y.from_channel(channel), e.zeros() + (-math.inf if mode == "max" else 0.0)
+    combine = e.maximum if mode == "max" else Value.__add__
+    for _, n, row, column in raster(e, *e.share(index, block, total), y.height, y.width):
+        for strips in _registers(e, span, 4):
+            results = [e.variable(blank) for _ in strips]
+            for i in down.covered(row):
+                line = [e.variable(blank) for _ in strips]  # summing by rows keeps a large average accurate
+                for j in across.covered(column):
+                    weight = down.weights[i] * across.weights[j] if mode == "weigh inputs" else 1.0
+                    for c, partial in zip(strips, line, strict=True):
+                        partial.value = combine(partial.value, x.pixel(n, i, j)[c] * weight)
+                for result, partial in zip(results, line, strict=True):
+                    result.value = combine(result.value, partial.value)
+            weight = down.weights[row] * across.weights[column] if mode == "weigh outputs" else 1.0
+            for c, result in zip(strips, results, strict=True):
+                y.pixel(n, row, column)[c] = result.value * weight
+
+
+def _reduce(s: Schedule, mode: Mode, x: Image, y: Image, down: Ranges, across: Ranges) -> None:
+    require_shape((x.batch, y.height, y.width, x.channels), y)
+    block = s.streaming_block(y.pixels, ceil_div(x.area, y.area) * x.channels)
+    span = x.channels if y.pixels >= s.threads else s.block(x.channels, x.channels, s.isa.panel)
+    s.add(
+        reduce_ranges(mode),
+        tasks=ceil_div(y.pixels, block) * ceil_div(x.channels, span),
+        x=x,
+        y=y,
+        down=down.tables(x.height, y.height),
+        across=across.tables(x.width, y.width),
+        channels=x.channels,
+        total=y.pixels,
+        block=block,
+        span=span,
+    )
+
+
+def pool(s: Schedule, x: Image, y: Image, down: Ranges, across: Ranges, maximum: bool) -> None:
+    _reduce(s, "max" if maximum else "weigh outputs", x, y, down, across)
+
+
+def average_gradient(s: Schedule, dy: Image, dx: Image, down: Ranges, across: Ranges) -> None:
+    _reduce(s, "weigh inputs", dy, dx, down.turned(dx.height), across.turned(dx.width))
+
+
+@routine
+def route_to_maxima(e: Emitter, *, x: Pixels, y: Pixels, dy: Pixels, dx: Pixels, down: _Axis, across: _Axis, channels: Value) -> None:
+    """A task is an image. Each gradient goes to the first pixel that reached its maximum, as in PyTorch."""
+    n, cleared = e.task, e.variable(0)
+
+    def clear(stop: Value) -> None:  # just ahead of their use, so that the rows are still in cache
+        for pixel in e.range(cleared.value * dx.width, stop * dx.width):
+            for c in e.strips(channels):
+                dx.pixel(n, 0, pixel)[c] = 0.0
+        cleared.value = stop
+
+    for row in e.range(y.height):
+        clear(down.bounds.of(I32)[row * 2 + 1].to(I64))
+        for column in e.range(y.width):
+            for strips in _registers(e, channels, 4):
+                peaks = [y.pixel(n, row, column)[c] for c in strips]
+                waiting = [e.variable(dy.pixel(n, row, column)[c]) for c in strips]
+                for i in down.covered(row):
+                    for j in across.covered(column):
+                        for c, peak, gradient in zip(strips, peaks, waiting, strict=True):
+                            value = x.pixel(n, i, j)[c]
+                            hit = value.equals(peak) | value.differs(value)
+                            dx.pixel(n, i, j)[c] += e.select(hit, gradient.value, 0.0)
+                            gradient.value = e.select(hit, 0.0, gradient.value)
+    clear(dx.height)
+
+
+def maximum_gradient(s: Schedule, x: Image, y: Image, dy: Image, dx: Image, down: Ranges, across: Ranges) -> None:
+    require_shape(x.shape, dx)
+    require_shape(y.shape, dy)
+    axes = {"down": down.tables(x.height, y.height), "across": across.tables(x.width, y.width)}
+    s.add(route_to_maxima(), x.batch, x=x, y=y, dy=dy, dx=dx, channels=x.channels, **axes)

@@ -1,0 +1,249 @@
+"""The gradient of a convolution's weights: dy' @ patches, a product that sums over pixels.
+
+A task takes a part of the pixels and a span of the filters. It packs both operands a block at a time and adds up
+their products. The parts are summed afterwards in a fixed order, so results repeat exactly.
+Winograd's version is the transpose of its forward pass, G' [(A dy A') * (B' x B)] G, with the same saving.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import numpy as np
+
+from convolva.kernels.emit import Emitter, Pointer, Value
+from convolva.kernels.images import Image, Pixels, Rows, Window
+from convolva.kernels.matmul import Left, multiply
+from convolva.kernels.memory import Address, constant, room, zeros
+from convolva.kernels.packing import Panels, Width, pack_columns, panels, words
+from convolva.kernels.patches import Grid, Patch, move_patches
+from convolva.kernels.program import Schedule, ceil_div
+from convolva.kernels.routine import routine
+from convolva.kernels.toom_cook import Matrix, Tiling, sandwich, transposed
+from convolva.kernels.weights import Filters, is_consecutive, read
+from convolva.kernels.winograd import Planes, Tiles, line_pitch, to_planes
+
+_PIXELS, _TILES = 256, 128  # in a block
+_SPAN = 256, 128  # filters in a task, without and with tiles
+
+
+def _add_product(e: Emitter, paired: bool, last: Width, a: Panels, b: Panels, out: Rows, fresh: Value) -> None:
+    """out += a' @ b, or out = a' @ b if `fresh`. Both were packed as panels."""
+    for row, rows in e.blocks(a.columns, e.isa.panel):
+        lines, target = a.vector(row, paired), out.at(row)
+        addend = Rows(e.null.otherwise(target.data, fresh), out.pitch)
+        multiply(e, paired, last, Left(lines.data, 1, lines.pitch), b, rows, target, addend=addend)
+
+
+def _packed_size(columns: Value | int, terms: Value | int, paired: bool) -> Value | int:
+    return line_pitch(words(terms, paired) * ((columns + 15) & -16))  # type: ignore[type-var]
+
+
+@routine
+def correlate_patches(
+    e: Emitter,
+    paired: bool,
+    patch: Patch | None,
+    last_filters: Width,
+    last_terms: Width,
+    *,
+    x: Pixels,
+    dy: Pixels,
+    sums: Pointer,
+    groups: Value,
+    filters: Value,
+    terms: Value,
+    pixels: Value,
+    share: Value,
+    span: Value,
+) -> None:
+    rest, span_index = divmod(e.task, (filters + span - 1) // span)
+    part, group = divmod(rest, groups)
+    (first_pixel, count), (first_filter, span) = e.share(part, share, pixels), e.share(span_index, span, filters)
+    out = Rows(sums, terms).at((part * groups + group) * filters + first_filter)
+    x = x.from_channel(group * (patch.channels if patch else terms))
+
+    def pack(source: Rows, target: Panels, last: Width) -> None:
+        for first, width in panels(e, target.columns, last):
+            pack_columns(paired, width)(
+                e,
+                source=source.at(0, first),
+                terms=target.terms,
+                columns=target.columns - first,
+                target=target.vector(first, paired),
+            )
+
+    for start, rows in e.blocks(count, _PIXELS):
+        a = Panels(e.scratch, rows, span)
+        b = Panels(a.data + _packed_size(span, rows, paired), rows, terms)
+        first = first_pixel + start
+        patches = x.rows.at(first)
+        if patch:
+            patches = Rows(b.data + _packed_size(terms, rows, paired), e.value(line_pitch(terms)))
+            move_patches(patch, False)(e, image=x, grid=Grid(dy.height, dy.width), first=first, count=rows, matrix=patches)
+        pack(patches, b, last_terms)
+        pack(dy.rows.at(first, group * filters + first_filter), a, last_filters)
+        _add_product(e, paired, last_terms, a, b, out, start.equals(0))
+
+
+@routine
+def to_taps(e: Emitter, tiling: Tiling, ragged: bool, *, planes: Planes, filters: Value, channels: Value, out: Pointer) -> None:
+    for row in e.range(filters):
+        for c in e.strips(channels, ragged):
+            here = planes._replace(data=planes.data + c.start)
+            products = [place[e.strip()] for place in here.each_plane(row, tiling.planes)]
+            square = [products[j :: tiling.side] for j in range(tiling.side)]
+            for x, column in enumerate(sandwich(transposed(tiling.g), square)):
+                for y, value in enumerate(column):
+                    (out + (row * tiling.taps**2 + y * tiling.taps + x) * channels)[c] = value
+
+
+@routine
+def correlate_tiles(
+    e: Emitter,
+    paired: bool,
+    tiling: Tiling,
+    ragged_filters: bool,
+    last_channels: Width,
+    *,
+    x: Pixels,
+    top: Value,
+    left: Value,
+    dy: Pixels,
+    sums: Pointer,
+    groups: Value,
+    filters: Value,
+    channels: Value,
+    total: Value,
+    down: Value,
+    across: Value,
+    share: Value,
+    span: Value,
+    zeros: Pointer,
+) -> None:
+    rest, span_index = divmod(e.task, (filters + span - 1) // span)
+    part, group = divmod(rest, groups)
+    (first_tile, count), (first_filter, span) = e.share(part, share, total), e.share(span_index, span, filters)
+    stage = Planes(e.scratch, e.lanes, line_pitch(_TILES * e.lanes))
+    totals = Planes(stage.at(0, tiling.planes), line_pitch(channels), line_pitch(span * line_pitch(channels)))
+
+    def pack(
+        matrix: Matrix, image: Pixels, padding: tuple[Value | int, ...], ragged: bool, tiles: Tiles, to: Callable[[Value], Panels]
+    ) -> None:
+        for first, width in e.blocks(to(e.value(0)).columns, e.lanes):
+            to_planes(matrix, tiling.outputs, ragged)(
+                e,
+                image=image.from_channel(first),
+                top=padding[0],
+                left=padding[1],
+                channels=width,
+                tiles=tiles,
+                planes=stage,
+                zeros=zeros,
+            )
+            for p in e.range(tiling.planes):
+                target = to(p).vector(first, paired)
+                pack_columns(paired, Width(1))(e, source=stage.plane(p), terms=tiles.count, columns=width, target=target)
+
+    for start, rows in e.blocks(count, _TILES):
+        tiles, a_size = Tiles(first_tile + start, rows, down, across), _packed_size(span, rows, paired)
+        packed = Planes(totals.at(0, tiling.planes), a_size, a_size + _packed_size(channels, rows, paired))
+
+        def a(plane: Value, packed: Planes = packed, rows: Value = rows) -> Panels:
+            return Panels(packed.at(0, plane), rows, span)
+
+        def b(plane: Value, packed: Planes = packed, rows: Value = rows) -> Panels:
+            return Panels(packed.at(1, plane), rows, channels)
+
+        pack(tiling.bt, x.from_channel(group * channels), (top, left), last_channels.ragged, tiles, b)
+        pack(tiling.a, dy.from_channel(group * filters + first_filter), (0, 0), ragged_filters, tiles, a)
+        for p in e.range(tiling.planes):
+            _add_product(e, paired, last_channels, a(p), b(p), totals.plane(p), start.equals(0))
+
+    out = sums + ((part * groups + group) * filters + first_filter) * tiling.taps**2 * channels
+    to_taps(tiling, last_channels.ragged)(e, planes=totals, filters=span, channels=channels, out=out)
+
+
+@routine
+def add_parts(
+    e: Emitter,
+    consecutive: bool,
+    *,
+    parts: Pointer,
+    count: Value,
+    rows: Value,
+    length: Value,
+    block: Value,
+    order: Pointer,
+    out: Pointer,
+) -> None:
+    first, some = e.share(e.task, block, rows)
+    for row in e.range(first, first + some):
+        for part in e.range(1, count):
+            for k in e.strips(length):
+                (parts + row * length)[k] += (parts + (part * rows + row) * length)[k]
+        for k in e.strips(length):
+            (out + row * length)[k] = read(parts + row * length, order, k, consecutive)
+
+
+def collect(s: Schedule, parts: Address, count: int, rows: int, offsets: np.ndarray, out: Address) -> None:
+    """Sum `count` matrices into the first, and write each row's element `k` at `offsets[k]` in that row of `out`."""
+    length, block = len(offsets), s.streaming_block(rows, len(offsets) * count)
+    order = np.argsort(offsets).astype(np.int32)
+    s.add(
+        add_parts(is_consecutive(order)),
+        tasks=ceil_div(rows, block),
+        parts=parts.require(count * rows * length),
+        count=count,
+        rows=rows,
+        length=length,
+        block=block,
+        order=constant(order),
+        out=out.require(rows * length),
+    )
+
+
+def weight_gradient(
+    s: Schedule, x: Image, dy: Image, dw: Filters, window: Window, paired: bool, tiling: Tiling | None
+) -> None:
+    """Write the gradient to `dw`, in which each filter must be one run of memory, in any order."""
+    down, across = tiling.grid(dy.height, dy.width) if tiling else (dy.height, dy.width)
+    total, block = dy.batch * down * across, _TILES if tiling else _PIXELS
+    offsets, filters, panel = dw.offsets("yxi"), dw.outputs, s.isa.panel
+    span = ceil_div(filters, ceil_div(filters, _SPAN[bool(tiling)]) * panel) * panel
+    if total <= block * s.threads:  # too few pixels to share out
+        span = s.block(filters, span, panel)
+    spans = dw.groups * ceil_div(filters, span)
+    share = ceil_div(total, min(s.threads // np.gcd(spans, s.threads).item(), ceil_div(total, block)))
+    parts, size = ceil_div(total, share), dw.groups * filters * len(offsets)
+    in_place = parts == 1 and is_consecutive(offsets)
+    sums = dw.data.require(size) if in_place else room(parts * size)
+    shared = {"x": x, "dy": dy, "sums": sums, "groups": dw.groups, "filters": filters, "share": share, "span": span}
+    terms = dw.inputs if tiling else len(offsets)
+    operands = _packed_size(span, block, paired) + _packed_size(terms, block, paired)
+    if tiling:
+        s.add(
+            correlate_tiles(paired, tiling, s.isa.ragged(filters), Width.last(terms, s.isa)),
+            tasks=parts * spans,
+            scratch=tiling.planes * (line_pitch(block * s.isa.lanes) + line_pitch(span * line_pitch(terms)) + operands),
+            top=window.before[0],
+            left=window.before[1],
+            channels=terms,
+            total=total,
+            down=down,
+            across=across,
+            zeros=zeros(s.isa.lanes),
+            **shared,
+        )
+    else:
+        patch = Patch.of(x, window, dw.inputs)
+        s.add(
+            correlate_patches(paired, patch, Width.last(filters, s.isa), Width.last(terms, s.isa)),
+            tasks=parts * spans,
+            scratch=operands + (block * line_pitch(terms) if patch else 0),
+            terms=terms,
+            pixels=total,
+            **shared,
+        )
+    if not in_place:
+        collect(s, sums, parts, dw.groups * filters, offsets, dw.data)

@@ -1,0 +1,51 @@
+"""Runs kernels on memory that has an unreadable page on each side."""
+
+import ctypes
+import itertools
+import mmap
+
+import numpy as np
+
+from convolva.kernels import launch
+from convolva.kernels.program import Program
+
+PAGE = mmap.PAGESIZE
+_sides = itertools.cycle([True, True, False])
+
+
+def fenced(nbytes, at_end=True):
+    """Bytes that read as NaN, and that touch the fence at their end or at their start."""
+    inner = -(-nbytes // PAGE) * PAGE
+    pages = np.frombuffer(mmap.mmap(-1, inner + 2 * PAGE), np.uint8)
+    pages[:] = 0xFF
+    for fence in (0, PAGE + inner):
+        assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(pages.ctypes.data + fence), PAGE, 0) == 0
+    start = PAGE + (inner - nbytes if at_end else 0)
+    return pages[start : start + nbytes]
+
+
+def install(monkeypatch):
+    """Move each buffer to fenced memory for the length of each run: passed, fixed, planned and scratch alike."""
+    run, arenas = Program.run, {}
+
+    def fenced_run(program, arrays=(), arena=None, part=0):
+        at_end = next(_sides)
+        originals = [*arrays, *(buffer.content for buffer in program.fixed)]
+        views = [None if a is None else np.frombuffer(a, np.uint8) for a in originals]
+        copies = [None if view is None else fenced(len(view), at_end) for view in views]
+        pairs = [(view, copy) for view, copy in zip(views, copies, strict=True) if view is not None]
+        for view, copy in pairs:
+            copy[:] = view
+        if part == 0:
+            arenas[program] = [fenced(buffer.size * 4, at_end) for buffer in program.planned]
+        with monkeypatch.context() as patch:
+            patch.setattr(program, "place", lambda _: np.array([a.ctypes.data for a in arenas[program]], np.int64))
+            patch.setattr(program, "_fixed", np.array([0, *(a.ctypes.data for a in copies[len(arrays) :])], np.int64))
+            patch.setattr(launch._Scratch, "reserve", lambda _, floats: scratch.append(fenced(floats * 4)) or scratch[-1])
+            scratch = []
+            run(program, copies[: len(arrays)], arena, part)
+        for view, copy in pairs:
+            if not np.array_equal(view, copy):
+                view[:] = copy
+
+    monkeypatch.setattr(Program, "run", fenced_run)
