@@ -1,1 +1,1 @@
-"""Pictures and labels: reading, splitting, checking and augmenting them. Nothing here imports PyTorch."""
+"""Pictures and labels: reading, splitting, checking and augmenting them. None of it needs PyTorch."""

@@ -62,7 +62,7 @@ class Augmentation:
         self, rng: np.random.Generator, count: int, size: np.ndarray, out_size: np.ndarray
     ) -> tuple[np.ndarray, np.ndarray]:
         signs = np.where((rng.random((count, 2)) < 0.5) & (self.mirror, self.flip_vertical), -1, 1)
-        zoom = np.exp(rng.uniform(*np.log(self.scale), (count, 1)))
+        zoom = np.exp(rng.uniform(np.log(self.scale[0]), np.log(self.scale[1]), (count, 1)))
         zoom = zoom * (1 + self.stretch) ** (rng.uniform(-0.5, 0.5, (count, 1)) * (1, -1))
         degrees = rng.uniform(-self.rotate, self.rotate, count) + 90 * rng.integers(4, size=count) * self.quarter_turns
         cos, sin = np.cos(np.radians(degrees)), np.sin(np.radians(degrees))
@@ -102,7 +102,7 @@ class Warp:
 
     @property
     def mirrored(self) -> np.ndarray:
-        """For each picture, whether left and right have changed places. Two flips make a half turn, so they have not."""
+        """For each picture, whether left and right have changed places. Two flips are only a half turn."""
         return np.linalg.det(self.matrices[:, :, :2]) < 0
 
     def images(self, pixels: np.ndarray) -> np.ndarray:
@@ -129,23 +129,28 @@ class Warp:
         return np.where(self.mirrored[:, None, None], moved[:, list(mirror)], moved) if len(mirror) else moved
 
     def boxes(self, boxes: np.ndarray) -> np.ndarray:
-        """Move n x m x 4 boxes and clip them. One with less than a pixel left in view becomes NaN."""
-        clipped = self._unclipped(boxes).clip(0, self.out_size[::-1] * 2)
-        clipped[~(clipped[..., 2:] - clipped[..., :2] >= 1).all(-1)] = np.nan
+        """Move n x m x 4 boxes and clip them. One that is cut to less than a pixel becomes NaN."""
+        whole = self._unclipped(boxes)
+        clipped = whole.clip(0, self.out_size[::-1] * 2)
+        clipped[~(_sides(clipped) >= np.minimum(_sides(whole), 1)).all(-1)] = np.nan
         return clipped.astype(np.float32)
 
     def in_view(self, boxes: np.ndarray) -> np.ndarray:
         """The fraction of each box that stays in the picture."""
-        whole, seen = (np.prod(b[..., 2:] - b[..., :2], axis=-1) for b in (self._unclipped(boxes), self.boxes(boxes)))
+        whole, seen = (_sides(moved).prod(-1) for moved in (self._unclipped(boxes), self.boxes(boxes)))
         return np.nan_to_num(seen / whole)
 
     def _unclipped(self, boxes: np.ndarray) -> np.ndarray:
         # The box around the ellipse that fills a box: objects seldom reach their corners, and the box around those
         # would grow by up to 41% as the picture turns. Without a turn the two are the same.
         centres = self._move((boxes[..., :2] + boxes[..., 2:]) / 2)
-        halves = (boxes[..., 2:] - boxes[..., :2]) / 2
+        halves = _sides(boxes) / 2
         reach = np.sqrt(np.square(halves) @ np.square(self.matrices[:, :, :2]).swapaxes(1, 2))
         return np.concatenate([centres - reach, centres + reach], axis=-1)
 
     def _move(self, points: np.ndarray) -> np.ndarray:
         return points @ self.matrices[:, :, :2].swapaxes(1, 2) + self.matrices[:, None, :, 2]
+
+
+def _sides(boxes: np.ndarray) -> np.ndarray:
+    return boxes[..., 2:] - boxes[..., :2]

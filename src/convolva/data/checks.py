@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import re
+import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 
@@ -55,9 +57,9 @@ def check_classes(dataset: Dataset, samples: Sequence[Sample]) -> Iterator[Findi
         yield Finding("single-class", f"every picture is of {dataset.names[0]}; a classifier needs two classes or more")
     spellings = defaultdict(list)
     for name in dataset.names:
-        spellings["".join(name.casefold().replace("_", " ").split())].append(name)
+        spellings[re.sub(r"[\s_]|(?<=\w)-(?=\D)|\.$", "", unicodedata.normalize("NFKC", name).casefold())].append(name)
     for alike in spellings.values():
-        if len(alike) > 1 and len(alike[0]) > 1:  # `a` and `A` are two letters to read
+        if len(alike) > 1 and len(alike[0]) > 2:  # `a` and `A` are two letters to read
             yield Finding(
                 "similar-names", f"{' and '.join(map(repr, alike))} are separate; if they are one, rename them"
             )

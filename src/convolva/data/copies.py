@@ -50,7 +50,7 @@ class Fingerprints:
 
 def thumbnail(picture: Image.Image) -> np.ndarray:
     """Height x width x 1 or 3."""
-    return np.atleast_3d(picture.resize(THUMBNAIL[:2], Image.Resampling.BILINEAR))
+    return np.atleast_3d(np.asarray(picture.resize(THUMBNAIL[:2], Image.Resampling.BILINEAR)))
 
 
 def find_copies(prints: Fingerprints) -> np.ndarray:
@@ -123,7 +123,8 @@ def _descriptors(thumbnails: np.ndarray) -> np.ndarray:
 
     Its axes are principal components, so that sorting by the first spreads the points as widely as possible.
     """
-    small = sum(thumbnails[:, y::2, x::2].astype(np.uint16) for y in (0, 1) for x in (0, 1)) / np.float32(4)
+    rows = thumbnails[:, ::2].astype(np.uint16) + thumbnails[:, 1::2]
+    small = (rows[:, :, ::2] + rows[:, :, 1::2]) / np.float32(4)
     left, right = small[:, :, :4], small[:, :, :3:-1]
     points = np.concatenate([left + right, np.abs(left - right)], axis=2).reshape(len(small), -1)
     points -= points.mean(0)

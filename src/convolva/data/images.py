@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
-from PIL import ExifTags, Image, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageFile, UnidentifiedImageError
 
 from convolva.data.pixels import Levels, from_array, to_viewable
 from convolva.errors import InputError
@@ -26,6 +26,7 @@ warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
 # Not everything that Pillow knows: for EPS it would hand the file to Ghostscript.
 _FORMATS = ("JPEG", "PNG", "BMP", "GIF", "PPM", "WEBP", "TIFF", "AVIF", "JPEG2000")
 _HEIC_BRANDS = (b"heic", b"heix", b"hevc", b"heim", b"heis", b"mif1", b"msf1")
+_WORTH_A_KERNEL = range(40_000, 30_000_000)  # pixels: fewer do not repay the call, and more not the copy
 _UNKNOWN_COARSENESS = 30.0  # for lossy formats that do not say: that of JPEG at quality 30
 _UPRIGHT = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
@@ -68,13 +69,18 @@ class Decoded:
 
     image: Image.Image
     header: Header
-    box: tuple[float, float, float, float] | None  # the picture's part of `image`, whose size JPEG rounds up
+    extent: tuple[float, float]  # the picture's part of `image`, whose size JPEG rounds up
     coarseness: float  # the step to which compression rounded it; 0 if it is lossless
 
     def resized(self, width: int, height: int) -> Image.Image:
         """The upright picture at this size."""
         size = (height, width) if self.header.sideways else (width, height)
-        small = self.image.resize(size, Image.Resampling.BILINEAR, self.box)
+        if size != self.extent and self.image.width * self.image.height in _WORTH_A_KERNEL:
+            from convolva.data.shrink import shrink
+
+            small = shrink(self.image, size, self.extent)
+        else:
+            small = self.image.resize(size, Image.Resampling.BILINEAR, (0, 0, *self.extent))
         return small.transpose(_UPRIGHT[self.header.orientation]) if self.header.orientation != 1 else small
 
 
@@ -108,7 +114,7 @@ def decode_image(
             # JPEG decodes at 1/2, 1/4 or 1/8 for less. Stopping at twice the size gives nearly a full decode's result.
             draft = image.draft(None, (2 * width, 2 * height))
         image.load()
-        return Decoded(to_viewable(image, levels), header, draft[1] if draft else None, _coarseness(image))
+        return Decoded(to_viewable(image, levels), header, draft[1][2:] if draft else image.size, _coarseness(image))
 
 
 def _header(image: Image.Image) -> Header:
@@ -167,7 +173,16 @@ def _open(source: ImageSource) -> Iterator[Image.Image]:
                     raise
                 _register_heic()
                 image = Image.open(file, formats=["HEIF"])
+            _widen_transparent_grey(image)
             yield image
+
+
+def _widen_transparent_grey(image: ImageFile.ImageFile) -> None:
+    """Pillow widens a PNG's 2-bit and 4-bit pixels to 8 bits, but not the value that is transparent."""
+    if image.format == "PNG" and image.mode == "L" and "transparency" in image.info:
+        white = {"L;2": 3, "L;4": 15}.get(str(image.tile[0].args), 255)
+        if image.info["transparency"] <= white:
+            image.info["transparency"] *= 255 // white
 
 
 def _register_heic() -> None:

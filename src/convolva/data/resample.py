@@ -77,7 +77,9 @@ def warp_picture(
     source = source.of(U8) + e.task * height * width * channels
     target = target.of(U8) + e.task * out_height * out_width * channels
     matrix = [[backward[e.task * 6 + row * 3 + i] for i in range(3)] for row in range(2)]
-    mix = [[colours[(e.task * channels + c) * (channels + 1) + i] for i in range(channels + 1)] for c in range(channels)]
+    mix = [
+        [colours[(e.task * channels + c) * (channels + 1) + i] for i in range(channels + 1)] for c in range(channels)
+    ]
     centres = e.constant([lane + 0.5 for lane in range(e.lanes)], F32)
 
     for row in e.range(out_height):

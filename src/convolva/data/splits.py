@@ -70,7 +70,7 @@ def assign_splits(
     if len(validation) and val is not None:
         findings.append(Finding("split", f"the data has its own validation split, used instead of --val {val:g}"))
     elif not len(validation) and val != 0:
-        drawn = _draw([samples[index] for index in train], together[train], val or VALIDATION_FRACTION, seed)
+        drawn = _draw([samples[index] for index in train.tolist()], together[train], val or VALIDATION_FRACTION, seed)
         train, validation = train[~drawn], train[drawn]
     return Splits(train, validation, test, tuple(findings))
 
@@ -152,8 +152,8 @@ def _draw(samples: Sequence[Sample], together: np.ndarray, fraction: float, seed
         return all(taken[name] + count < totals[name] for name, count in content.items() if name)
 
     def helps(content: Counter[str]) -> bool:
-        """Whether taking this group lowers the squared distance of the classes from their shares."""
-        return sum(n * (2 * (taken[name] - wanted[name]) + n) / totals[name] for name, n in content.items()) < 0
+        """Whether taking this group lowers the squared relative distance of the classes from their shares."""
+        return sum(n * (2 * (taken[name] - wanted[name]) + n) / totals[name] ** 2 for name, n in content.items()) < 0
 
     # Rare classes choose first, while there is still room for the common ones that come with them.
     order = np.random.default_rng(seed % 2**64).permutation(len(groups)).tolist()

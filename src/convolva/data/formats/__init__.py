@@ -20,9 +20,10 @@ class Format:
     read: Callable[[Tree, list[Path]], Dataset]
 
 
+# Class folders are not among them: they are what a folder is when it has no label files.
 FORMATS = tuple(
     Format(module.NAME, module.find, module.read)
-    for module in (coco, yolo, voc, deeplabcut, box_csv, point_csv, idx, label_csv, class_folders)
+    for module in (coco, yolo, voc, deeplabcut, box_csv, point_csv, idx, label_csv)
 )
 
 
@@ -32,25 +33,46 @@ def read_dataset(path: str | os.PathLike[str]) -> Dataset:
     datasets: list[Dataset] = []
     failures: list[InputError] = []
     for form in FORMATS:
-        if files := form.find(tree):
-            try:
+        try:
+            if files := form.find(tree):
                 datasets.append(form.read(tree, files))
-            except InputError as error:
-                if form.name == class_folders.NAME and (datasets or failures):
-                    continue
-                failures.append(error)
-    # Where label files are broken, folders such as `images` and `masks` must not pass for classes instead.
-    datasets = [dataset for dataset in datasets if not failures or dataset.format != class_folders.NAME]
+        except InputError as error:
+            failures.append(error)
+    # Where label files are broken, the folders that their pictures happen to be in must not pass for classes instead.
+    if not datasets and not failures:
+        try:
+            datasets.append(_read_folders(tree))
+        except InputError as error:
+            failures += [*tree.problems.values(), error]
     if not datasets:
-        raise next(iter(failures + tree.problems), _unrecognised(tree))
+        raise failures[0]
     chosen = _fullest(datasets)
-    notes = [Finding("format", f"not used: {problem}") for problem in failures + tree.problems]
-    if others := [other.format for other in datasets if other is not chosen and other.format != class_folders.NAME]:
-        message = f"{tree.source} also has labels as {' and '.join(others)}; the {chosen.format} labels are used"
-        notes.append(Finding("format", f"{message}. To use others, give their file or folder"))
-    elif len(datasets) > 1 and chosen.kind == "labels":
-        notes.append(Finding("format", f"the {chosen.format} labels are used, not the names of the folders"))
-    return replace(chosen, findings=(*notes, *chosen.findings))
+    chosen = _fuller_folders(tree, chosen) or chosen
+    notes = [f"not used: {problem}" for problem in dict.fromkeys(map(str, [*failures, *tree.problems.values()]))]
+    if others := [other.format for other in datasets if other is not chosen]:
+        notes.append(
+            f"{tree.source} also has labels as {' and '.join(others)}; the {chosen.format} labels are used. "
+            "To use others, give their file or folder"
+        )
+    return replace(chosen, findings=(*(Finding("format", note) for note in notes), *chosen.findings))
+
+
+def _read_folders(tree: Tree) -> Dataset:
+    if pictures := class_folders.find(tree):
+        return class_folders.read(tree, pictures)
+    raise _unrecognised(tree)
+
+
+def _fuller_folders(tree: Tree, chosen: Dataset) -> Dataset | None:
+    """Class folders, where label files only repeat the same classes for a few of their pictures."""
+    if not tree.is_folder or 2 * len(chosen.samples) >= len(tree.pictures):
+        return None
+    try:
+        folders = _read_folders(tree)
+    except InputError:
+        return None
+    fuller = len(folders.names) > 1 and len(folders.samples) > 2 * len(chosen.samples)
+    return folders if fuller and set(chosen.names) <= set(folders.names) else None
 
 
 def _fullest(datasets: list[Dataset]) -> Dataset:

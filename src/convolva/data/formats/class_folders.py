@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
-import os
 from collections import Counter, defaultdict
 from pathlib import Path
 
 from convolva.data.files import is_clutter, is_image, split_mentioned, split_named
 from convolva.data.formats.collector import Collector
-from convolva.data.formats.tree import Tree, clean
+from convolva.data.formats.tree import Tree, clean, shared_start
 from convolva.data.records import Dataset, Sample, Split, counted
 from convolva.errors import InputError
 
 NAME = "class folders"
 
+_NOT_CLASSES = {"images", "image", "imgs", "img", "jpegimages", "photos", "pictures", "masks", "labels", "annotations"}
+
 Parts = tuple[str, ...]
+Places = dict[Parts, tuple[Split | None, str]]  # the split and the class of each folder that has a class
 
 
 def find(tree: Tree) -> list[Path]:
@@ -25,10 +27,10 @@ def read(tree: Tree, pictures: list[Path]) -> Dataset:
     depth = len(tree.folder.parts)
     sizes = Counter(picture.parts[depth:-1] for picture in pictures)
     places = _without_foreign_splits(_with_one_spelling(_places(sizes)))
-    if not places:
+    if {name.lower() for _, name in places.values()} <= _NOT_CLASSES:
         raise InputError(
-            f"{tree.source}: there are pictures here ({len(pictures):,}) but no labels. Put each class in a folder of its "
-            "own, or add labels as CSV, Pascal VOC, COCO, YOLO or DeepLabCut"
+            f"{tree.source}: there are pictures here ({len(pictures):,}) but no labels. Put each class in a "
+            "folder of its own, or add labels as CSV, Pascal VOC, COCO, YOLO or DeepLabCut"
         )
     collector = Collector(tree, NAME)
     for picture in pictures:
@@ -36,28 +38,29 @@ def read(tree: Tree, pictures: list[Path]) -> Dataset:
             collector.add(Sample(str(picture), picture, (place[1],), split=place[0]))
     if others := [file for file in tree.files if not is_image(file) and file.parts[depth:-1] in places]:
         collector.note("skipped", f"left out for not being named as pictures: {counted(len(others), 'file')}", *others)
+    for file in filter(tree.named_as_labels, tree.ending(".csv", ".tsv", ".json", ".xml", ".xlsx", ".xls")):
+        if file not in tree.problems and len(file.parts) - depth <= 2:
+            collector.note("format", f"{file} is in no format that Convolva reads; the folders are the classes", file)
     for folder in _empty_classes(tree.folder, places, sizes):
         collector.note("skipped", f"{folder} has no pictures, so it is not a class", folder)
     return collector.dataset("labels")
 
 
-def _places(sizes: Counter[Parts]) -> dict[Parts, tuple[Split | None, str]]:
-    """The split and the class of each folder that has a class."""
+def _places(sizes: Counter[Parts]) -> Places:
     folders = [folder for folder in sizes if folder]
     if not folders:
         return {}
     # Archives wrap everything in a folder or two.
-    wrapping = min(len(os.path.commonprefix(folders)), max(map(len, folders)) - 1)
+    wrapping = min(shared_start(*folders), max(map(len, folders)) - 1)
     inside = {folder: folder[wrapping:] for folder in folders if len(folder) > wrapping}
     split = {folder: place for folder, parts in inside.items() if (place := _split_and_class(parts))}
     # `train` among `bus` and `car` is a class. It is a split where it has a class, and the layout is mostly splits.
-    is_split = len({place[0] for place in split.values()}) > 1 or any(
-        split_named(parts[0]) for parts in inside.values()
-    )
+    named = any(split_named(parts[0]) for parts in inside.values())
+    several = len({where for where, name in split.values() if name}) > 1
     labelled = {folder: (where, clean(name)) for folder, (where, name) in split.items() if name}
     beside = [parts for folder, parts in inside.items() if folder not in split]
     mostly = sum(sizes[folder] for folder in split) > sum(sizes[folder] for folder in inside) / 2
-    if is_split and mostly and (labelled or not beside):
+    if (named or several) and mostly and (labelled or not beside):
         return dict(labelled)
     return {folder: (None, clean(parts[0])) for folder, parts in inside.items()}
 
@@ -73,7 +76,7 @@ def _split_and_class(parts: Parts) -> tuple[Split, str] | None:
     return None
 
 
-def _with_one_spelling(places: dict[Parts, tuple[Split | None, str]]) -> dict[Parts, tuple[Split | None, str]]:
+def _with_one_spelling(places: Places) -> Places:
     """`test/Cat` is the class of `train/cat`, unless training has both."""
     spellings = defaultdict(set)
     for split, name in places.values():
@@ -83,7 +86,7 @@ def _with_one_spelling(places: dict[Parts, tuple[Split | None, str]]) -> dict[Pa
     return {folder: (split, trained.get(name.casefold(), name)) for folder, (split, name) in places.items()}
 
 
-def _without_foreign_splits(places: dict[Parts, tuple[Split | None, str]]) -> dict[Parts, tuple[Split | None, str]]:
+def _without_foreign_splits(places: Places) -> Places:
     """Competitions keep their unlabelled pictures in a single folder, such as `test/unknown`."""
     names = defaultdict(set)
     for split, name in places.values():
@@ -93,7 +96,7 @@ def _without_foreign_splits(places: dict[Parts, tuple[Split | None, str]]) -> di
     return {folder: place for folder, place in places.items() if place[0] not in foreign}
 
 
-def _empty_classes(root: Path, places: dict[Parts, tuple[Split | None, str]], sizes: Counter[Parts]) -> list[Path]:
+def _empty_classes(root: Path, places: Places, sizes: Counter[Parts]) -> list[Path]:
     used = {folder[:length] for folder in sizes for length in range(len(folder) + 1)}
     parents = {
         folder[:-1]

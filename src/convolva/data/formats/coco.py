@@ -9,7 +9,6 @@ from typing import Any
 
 from convolva.data.formats.collector import Collector
 from convolva.data.formats.geometry import Instance, largest_points
-from convolva.data.formats.table import by_split
 from convolva.data.formats.tree import Tree, clean, read_bytes
 from convolva.data.records import Box, Dataset, Point
 from convolva.errors import InputError
@@ -22,7 +21,7 @@ Json = dict[str, Any]
 def find(tree: Tree) -> list[Path]:
     files = [file for file in tree.ending(".json") if tree.parsed(_parse, file)]
     # The official download has keypoints beside the instances, for the same pictures.
-    return by_split(tree, [file for file in files if file.name.startswith("instances")] or files)
+    return tree.without_repeats([file for file in files if file.name.startswith("instances")] or files)
 
 
 def read(tree: Tree, files: list[Path]) -> Dataset:
@@ -31,7 +30,7 @@ def read(tree: Tree, files: list[Path]) -> Dataset:
     crowded: list[Path] = []
     for file in files:
         try:
-            crowded += _read_file(collector, file, tree.parsed(_parse, file) or {}, landmarks)
+            crowded += _read_file(collector, file, tree.parsed(_parse, file), landmarks)
         except InputError:
             raise
         except (KeyError, TypeError, ValueError, AttributeError, OverflowError) as error:
@@ -42,16 +41,17 @@ def read(tree: Tree, files: list[Path]) -> Dataset:
     return collector.dataset("points" if has_points else "boxes", list(landmarks))
 
 
-def _parse(file: Path) -> Json | None:
+def _parse(file: Path) -> Json:
+    """Empty if the file is some other JSON."""
     content = read_bytes(file)
-    if b'"file_name"' not in content and b'"file_name"' not in content.replace(b"\0", b""):
-        return None
+    if not all(key in content.replace(b"\0", b"") for key in (b'"images"', b'"file_name"')):
+        return {}
     try:
         document = json.loads(content)
     except (ValueError, RecursionError) as error:
         raise InputError(f"{file}: this is not valid JSON ({error}); export it again") from error
     is_coco = isinstance(document, dict) and all(document.get(key) for key in ("images", "annotations", "categories"))
-    return document if is_coco else None
+    return document if is_coco else {}
 
 
 def _read_file(collector: Collector, file: Path, document: Json, landmarks: dict[str, None]) -> list[Path]:
@@ -60,11 +60,11 @@ def _read_file(collector: Collector, file: Path, document: Json, landmarks: dict
     images = _by_id(file, document["images"], "images")
     instances = defaultdict(list)
     for annotation in document["annotations"]:
-        image, category = _id(annotation["image_id"]), categories.get(_id(annotation["category_id"]))
+        category = categories.get(_id(annotation["category_id"]))
         if category is None:
             raise InputError(f"{file}: category {annotation['category_id']} is used, but is not among the categories")
         points = _points(annotation, category, landmarks)
-        instances[image].append(Instance(_box(annotation, clean(str(category["name"]))), points))
+        instances[_id(annotation["image_id"])].append(Instance(_box(annotation, _name(category)), points))
     if strays := sorted(instances.keys() - images.keys()):
         collector.note("bad-label", f"{file} labels images that it does not list: ids {', '.join(strays[:5])}", file)
     split, crowded = collector.tree.split_of(file), []
@@ -83,6 +83,12 @@ def _by_id(file: Path, entries: list[Json], what: str) -> dict[str, Json]:
         if found.setdefault(_id(entry["id"]), entry) != entry:
             raise InputError(f"{file}: two {what} have the id {entry['id']}; give each its own")
     return found
+
+
+def _name(category: Json) -> str:
+    if category["name"] is None or not (name := clean(str(category["name"]))):
+        raise ValueError(f"category {category['id']} has no name")
+    return name
 
 
 def _id(value: object) -> str:

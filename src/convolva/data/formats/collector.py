@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -76,14 +77,13 @@ class Collector:
     def dataset(
         self, kind: Literal["labels", "boxes", "points"], landmarks: Sequence[str] = (), mirror: Sequence[int] = ()
     ) -> Dataset:
-        samples = self.samples
+        samples = self._with_one_spelling()
         if kind == "points":
+            self.unlabelled([sample.name for sample in samples if not (sample.points or sample.boxes)])
             samples = [sample for sample in samples if sample.points or sample.boxes]
-            self.unlabelled([sample.name for sample in self.samples if not (sample.points or sample.boxes)])
             names = tuple(landmarks) if any(sample.points for sample in samples) else ()
         else:
-            every = {name for sample in samples for name in sample.labels or [box.label for box in sample.boxes]}
-            names = tuple(sorted(every))
+            names = tuple(sorted(_uses(samples)))
         if not names:
             cause = self._first_loss or next((finding.message for finding in self.findings), "they are all empty")
             raise InputError(f"{self.tree.source}: none of its {self.format} labels can be used. {cause}")
@@ -103,6 +103,32 @@ class Collector:
     def unlabelled(self, names: Sequence[str]) -> None:
         if names:
             self.note("unlabelled", f"left out for having no label: {counted(len(names), 'picture')}", *names)
+
+    def _with_one_spelling(self) -> list[Sample]:
+        """`cat`, `Cat` and `CAT` are one class. `a` and `A` are two, and so are the genotypes `AaBb` and `aabb`."""
+        spellings = defaultdict(list)
+        for name, _ in _uses(self.samples).most_common():
+            spellings[name.casefold()].append(name)
+        usual: dict[str, str] = {}
+        for first, *others in spellings.values():
+            plain = {first.lower(), first.upper(), first.capitalize(), first.title()}
+            if others and len(first) > 2 and plain >= {first, *others}:
+                usual |= dict.fromkeys(others, first)
+                self.note("similar-names", f"{' and '.join(map(repr, others))} is taken to be the class {first!r}")
+        if not usual:
+            return self.samples
+        return [
+            replace(
+                sample,
+                labels=tuple(sorted({usual.get(name, name) for name in sample.labels})),
+                boxes=tuple(replace(box, label=usual.get(box.label, box.label)) for box in sample.boxes),
+            )
+            for sample in self.samples
+        ]
+
+
+def _uses(samples: list[Sample]) -> Counter[str]:
+    return Counter(name for sample in samples for name in sample.labels or [box.label for box in sample.boxes])
 
 
 def _settled(samples: list[Sample]) -> tuple[Sample, ...]:

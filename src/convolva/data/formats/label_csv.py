@@ -10,14 +10,23 @@ from pathlib import Path
 
 from convolva.data.formats import box_csv, deeplabcut, point_csv
 from convolva.data.formats.collector import Collector
-from convolva.data.formats.table import LABEL_COLUMNS, SPLIT_COLUMNS, Row, Table, column_key, find_tables, tables
+from convolva.data.formats.table import (
+    LABEL_COLUMNS,
+    SPLIT_COLUMNS,
+    Row,
+    Table,
+    column_key,
+    find_tables,
+    picture_cells,
+    tables,
+)
 from convolva.data.formats.tree import Tree, clean
 from convolva.data.records import Dataset, Sample, Split
 from convolva.errors import InputError
 
 NAME = "label CSV"
 
-_YES, _NO = ("1", "1.0", "1,0", "true", "yes", "x"), ("0", "0.0", "0,0", "false", "no", "")
+_TICKS = {"true": True, "yes": True, "x": True, "false": False, "no": False, "": False}
 
 
 def recognises(table: Table) -> bool:
@@ -26,16 +35,20 @@ def recognises(table: Table) -> bool:
 
 
 def find(tree: Tree) -> list[Path]:
-    """In a folder, a table of file names may be a list or metadata. It counts if it has labels, or is named for them."""
+    """A table in a folder may be metadata, or a key to the classes. It counts if it gives pictures classes."""
 
     def is_labels(table: Table) -> bool:
-        if not recognises(table):
-            return False
-        if not tree.is_folder or tree.split_of(table.file) == "train" or "label" in table.file.stem.lower():
-            return not tree.is_folder or len(table.header) > 1
+        if not tree.is_folder or not recognises(table):
+            return recognises(table)
+        some = table.rows[:: 1 + len(table.rows) // 50]
+        folders = {picture.parent for row in some for picture in tree.namesakes(row[table.picture_column])}
+        if tree.named_as_labels(table.file):
+            return len(table.header) > 1 and (bool(folders) or any(map(picture_cells, some)))
+        # Beside a folder for each class, a table of `file,patient` is about something else.
+        plain = table.has(*LABEL_COLUMNS) or len(folders) == 1 or tree.split_of(table.file) is not None
         guessed = table.has("score")  # a model's own answers
-        found = any(tree.locate(row[table.picture_column], table.file, label=row[-1]) for row in table.rows[:20])
-        return found and not guessed and bool(_label_columns(table))
+        filled = any(row[column] for column in _label_columns(table) for row in table.rows)
+        return bool(folders) and plain and filled and not guessed
 
     return find_tables(tree, is_labels)
 
@@ -50,8 +63,9 @@ def read(tree: Tree, files: list[Path]) -> Dataset:
     divide = _divider(collector, [(table, columns[0]) for table, columns in sources if len(columns) == 1])
     pictures: dict[tuple[Path, Split | None], list[Sample]] = defaultdict(list)
     for table, columns in sources:
-        if len(columns) == 1 and column_key(table.header[columns[0]]) not in ("label", "labels", "class", ""):
-            collector.note("format", f"{table.file}: the classes are taken from the column {table.header[columns[0]]}")
+        heading = table.header[columns[0]] if len(columns) == 1 else ""
+        if tree.is_folder or column_key(heading) not in ("label", "labels", "class", ""):
+            collector.note("format", f"the classes are taken from {table.file}" + (heading and f", column {heading}"))
         for written, split, row in table.records(tree):
             labels = divide(row[columns[0]]) if len(columns) == 1 else _ticked(table, row, columns)
             if picture := collector.locate(written, table.file, split, next(iter(labels), "")):
@@ -76,12 +90,27 @@ def _label_columns(table: Table) -> list[int]:
     ]
     if len(others) == 1:
         return others
-    ticks = [column for column in others if all(row[column].lower() in _YES + _NO for row in table.rows)]
+    # Mostly, not all: a column with a slip in it is refused later, where it would otherwise vanish.
+    ticks = [
+        c for c in others if 2 * sum(bool(row[c]) and _tick(row[c]) is None for row in table.rows) < len(table.rows)
+    ]
+    ticks = [column for column in ticks if any(_tick(row[column]) is not None for row in table.rows if row[column])]
     return ticks if table.start and len(ticks) > 1 else []
 
 
+def _tick(cell: str) -> bool | None:
+    try:
+        return {0.0: False, 1.0: True}.get(float(cell.replace(",", ".")))
+    except ValueError:
+        return _TICKS.get(cell.lower())
+
+
 def _ticked(table: Table, row: Row, columns: list[int]) -> tuple[str, ...]:
-    return tuple(sorted(table.header[column] for column in columns if row[column].lower() in _YES))
+    ticks = {column: _tick(row[column]) for column in columns}
+    for column, tick in ticks.items():
+        if tick is None:
+            raise table.error(row, f"{row[column]!r} under {table.header[column]} is neither 0 nor 1")
+    return tuple(sorted(table.header[column] for column, tick in ticks.items() if tick))
 
 
 def _divider(collector: Collector, sources: list[tuple[Table, int]]) -> Callable[[str], tuple[str, ...]]:
@@ -91,7 +120,7 @@ def _divider(collector: Collector, sources: list[tuple[Table, int]]) -> Callable
 
     def recombines(mark: str) -> bool:
         """Whether most of the parts come back in other company, as the words of names do not."""
-        parts = Counter(part for cell in cells for part in {part.strip() for part in cell.split(mark)})
+        parts = Counter(part for cell in cells for part in {part.strip() for part in cell.split(mark)} if part)
         return any(mark in cell for cell in cells) and 2 * sum(count > 1 for count in parts.values()) >= len(parts)
 
     listed = all(re.fullmatch(r"\[.*]|", cell) for cell in cells)  # as pandas writes a list

@@ -6,6 +6,7 @@ import csv
 import io
 import math
 import re
+import unicodedata
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -58,13 +59,13 @@ class Table:
 
     @cached_property
     def rows(self) -> list[Row]:
-        """The data, without the header again where files were joined, and without comments."""
+        """The data, without the header again where files were joined, and without comments and totals."""
         header = self.lines[self.start - 1].cells if self.start else None
         return [row for row in self.lines[self.start :] if row.cells != header and not _is_comment(row)]
 
     @cached_property
     def picture_column(self) -> int | None:
-        counts = Counter(column for row in self.rows[:_LOOK_AHEAD] for column in _picture_cells(row))
+        counts = Counter(column for row in self.rows[:_LOOK_AHEAD] for column in picture_cells(row))
         named = self.column(*FILE_COLUMNS)
         return named if named in counts or not counts else counts.most_common(1)[0][0]
 
@@ -102,7 +103,7 @@ class Table:
         decimal = marks.pop() if len(marks) == 1 else None
 
         def number(row: Row, column: int | None) -> float:
-            cell = re.sub(r"[\s'\u2019]|px$", "", row[column]).replace("\u2212", "-")
+            cell = re.sub(r"[\s'\u2019]|px$", "", unicodedata.normalize("NFKC", row[column])).replace("\u2212", "-")
             if cell.lower() in BLANKS:
                 return math.nan
             mark = _decimal_mark(cell) or decimal or ("," if "," in cell and self.delimiter == ";" else ".")
@@ -137,22 +138,24 @@ class Table:
 
 
 def find_tables(tree: Tree, recognises: Callable[[Table], bool]) -> list[Path]:
-    """The tables of one format. Where some are named for splits, a table of everything beside them is passed over."""
-    files = tree.ending(".csv", ".tsv") if tree.is_folder else tree.ending(".csv", ".tsv", ".txt", ".tab")
-    files = [file for file in files if not tree.is_folder or not re.search("submission|predict", file.stem.lower())]
-    return by_split(tree, [file for file in files if (table := tree.parsed(parse_table, file)) and recognises(table)])
-
-
-def by_split(tree: Tree, files: list[Path]) -> list[Path]:
-    if any(tree.split_of(file) == "train" for file in files):
-        files = [file for file in files if tree.split_of(file)]
-    whole = [file for file in files if "trainval" in file.stem.lower()]
-    parts = [file for file in files if file not in whole]
-    return parts if any(tree.split_of(file) == "train" for file in parts) else files
+    """The tables of one format."""
+    found = []
+    for file in tree.ending(".csv", ".tsv") if tree.is_folder else tree.ending(".csv", ".tsv", ".txt", ".tab"):
+        if tree.is_folder and re.search("submission|predict", file.stem.lower()):
+            continue
+        try:
+            table = tree.parsed(parse_table, file)
+        except InputError as error:
+            if tree.named_as_labels(file) or tree.split_of(file):
+                raise
+            tree.problems[file] = error
+        else:
+            found += [file] * recognises(table)
+    return tree.without_repeats(found)
 
 
 def tables(tree: Tree, files: list[Path]) -> list[Table]:
-    return [table for file in files if (table := tree.parsed(parse_table, file))]
+    return [tree.parsed(parse_table, file) for file in files]
 
 
 def parse_table(file: Path) -> Table:
@@ -196,14 +199,12 @@ def _regularity(text: str, delimiter: str) -> tuple[int, int]:
     rows = list(islice(_rows(text[: 1 << 16], delimiter), _LOOK_AHEAD))
     widths = Counter(len(row.cells) for row in rows if len(row.cells) > 1)
     named = sum(column_key(cell) in FILE_COLUMNS for row in rows for cell in row.cells if len(row.cells) > 1)
-    return named + sum(len(row.cells) > 1 and bool(_picture_cells(row)) for row in rows), max(
-        widths.values(), default=0
-    )
+    return named + sum(len(row.cells) > 1 and bool(picture_cells(row)) for row in rows), max(widths.values(), default=0)
 
 
 def _start(lines: Sequence[Row]) -> int:
     """Where the data starts. A title may stand above the header, and a table of pictures may have no header."""
-    first = next((index for index, row in enumerate(lines) if _picture_cells(row) and len(row.cells) > 1), len(lines))
+    first = next((index for index, row in enumerate(lines) if picture_cells(row) and len(row.cells) > 1), len(lines))
     above = [index for index, row in enumerate(lines[:first]) if len(row.cells) > 1]
     named = [index for index in above if any(column_key(cell) in FILE_COLUMNS for cell in lines[index].cells)]
     if first < len(lines):
@@ -211,12 +212,12 @@ def _start(lines: Sequence[Row]) -> int:
     return (named or above or [-1])[0] + 1
 
 
-def _picture_cells(row: Row) -> list[int]:
+def picture_cells(row: Row) -> list[int]:
     return [column for column, cell in enumerate(row.cells) if cell.lower().endswith(_PICTURE_ENDINGS)]
 
 
 def _is_comment(row: Row) -> bool:
-    return row[0].startswith("#") and not _picture_cells(row)
+    return bool(re.match(r"#|```|(sub|grand )?total:?$", row[0], re.IGNORECASE)) and not picture_cells(row)
 
 
 def _decimal_mark(cell: str) -> str | None:

@@ -6,9 +6,9 @@ import os
 import re
 import unicodedata
 from collections import defaultdict
-from collections.abc import Callable
-from functools import cached_property
-from itertools import islice
+from collections.abc import Callable, Sequence
+from functools import cache, cached_property
+from itertools import islice, takewhile
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -18,6 +18,8 @@ from convolva.errors import InputError
 
 MAX_FILES = 5_000_000
 MAX_LABEL_BYTES = 2 << 30
+
+_INVISIBLE = dict.fromkeys(map(ord, "\0\u00ad\u200b\u200e\u200f\u2060\ufeff"))
 
 Parsed = TypeVar("Parsed")
 
@@ -34,7 +36,7 @@ class Tree:
         self.source = source
         self.is_folder = source.is_dir()
         self.folder = source if self.is_folder else source.parent
-        self.problems: list[InputError] = []  # files that may be labels, and could not be read
+        self.problems: dict[Path, InputError] = {}  # files that may be labels, and could not be read
         self._parsed: dict[tuple[Callable[[Path], Any], Path], Any] = {}
 
     @cached_property
@@ -59,17 +61,16 @@ class Tree:
     def ending(self, *suffixes: str) -> list[Path]:
         return [file for suffix in suffixes for file in self._by_suffix.get(suffix, ())]
 
-    def parsed(self, parse: Callable[[Path], Parsed], file: Path) -> Parsed | None:
-        """`parse(file)`, once. If that fails and the file need not be labels, None, and the problem is kept."""
+    def parsed(self, parse: Callable[[Path], Parsed], file: Path) -> Parsed:
+        """`parse(file)`, once for all the readers."""
         if (parse, file) not in self._parsed:
-            try:
-                self._parsed[parse, file] = parse(file)
-            except InputError as error:
-                if not self.is_folder or split_mentioned(file.stem) or re.search("label|annot", file.stem.lower()):
-                    raise
-                self.problems.append(error)
-                self._parsed[parse, file] = None
+            self._parsed[parse, file] = parse(file)
         return self._parsed[parse, file]
+
+    def named_as_labels(self, file: Path) -> bool:
+        """Whether a file has to be labels, and not something else that lies in the folder."""
+        stem = file.stem.lower()
+        return not self.is_folder or self.split_of(file) == "train" or "label" in stem or "annot" in stem
 
     def split_of_folder(self, file: Path) -> Split | None:
         """The split that a file's folders name, below the one that the user gave."""
@@ -80,32 +81,44 @@ class Tree:
         """The split of a file that labels many pictures. One that was given alone is just the data."""
         return (split_mentioned(label_file.stem) or self.split_of_folder(label_file)) if self.is_folder else None
 
+    def without_repeats(self, label_files: list[Path]) -> list[Path]:
+        """Where there is a file for training, pass over those of everything, and of training and validation at once."""
+        parts = [file for file in label_files if "trainval" not in file.stem.lower()]
+        for files in (parts, label_files):
+            if any(self.split_of(file) == "train" for file in files):
+                return [file for file in files if self.split_of(file)]
+        return label_files
+
+    def namesakes(self, written: str) -> list[Path]:
+        """The pictures of this file name in any folder, or else of this name with another extension."""
+        name = _key("".join(path_parts(written)[-1:]))
+        stem, _, suffix = name.rpartition(".")
+        return self._by_name.get(name) or self._by_stem.get(stem if f".{suffix}" in IMAGE_SUFFIXES else name, [])
+
     def locate(self, written: str, label_file: Path, split: Split | None = None, label: str = "") -> Path | None:
-        """The picture that a label file calls `written`, perhaps by a path on another computer, or with no extension."""
+        """The picture that a label file calls `written`: maybe by another computer's path, or with no extension."""
         parts = path_parts(written)
         if not parts:
             return None
         direct = label_file.parent / written.replace("\\", "/")
         if os.path.isfile(direct):  # noqa: PTH113 (unlike Path.is_file, this is false for a name that is too long)
             return direct
-        name = _key(parts[-1])
-        stem, suffix = os.path.splitext(name)  # noqa: PTH122
-        found = self._by_name.get(name) or self._by_stem.get(stem if suffix in IMAGE_SUFFIXES else name, [])
+        found = self.namesakes(written)
         split = split or split_mentioned(label_file.stem)
         # A namesake in another folder is another picture, if the folder that was meant is here too.
         if len(parts) > 1 and _key(parts[-2]) in self._folders:
             found = [path for path in found if _key(path.parent.name) == _key(parts[-2])]
-        elif len(found) > 1 and split:
-            found = [path for path in found if self.split_of_folder(path) == split] or found
+        elif split in self._split_folders:
+            found = [path for path in found if self.split_of_folder(path) in (split, None)]
         if len(found) < 2:
             return found[0] if found else None
 
         def closeness(path: Path) -> tuple[int, ...]:
             return (
-                _shared(list(map(_key, parts[-2::-1])), list(map(_key, path.parts[-2::-1]))),
+                shared_start(list(map(_key, parts[-2::-1])), list(map(_key, path.parts[-2::-1]))),
                 path.name == parts[-1],
                 self.split_of_folder(path) == split,
-                _shared(list(label_file.parts), list(path.parts)),
+                shared_start(label_file.parts, path.parts),
                 _key(path.parent.name) in (_key(label), _key(label_file.parent.name)),
                 "image" in _key(path.parent.name),
             )
@@ -130,6 +143,11 @@ class Tree:
         return _index(self.pictures, lambda path: path.stem)
 
     @cached_property
+    def _split_folders(self) -> set[Split]:
+        one_of_each = {path.parts[:-1]: path for path in self.pictures}
+        return set(filter(None, map(self.split_of_folder, one_of_each.values())))
+
+    @cached_property
     def _folders(self) -> set[str]:
         return {_key(path.parts[-2]) for path in self.pictures if len(path.parts) > 1}
 
@@ -144,9 +162,14 @@ def path_parts(written: str) -> list[str]:
     return [part for part in re.split(r"[\\/]", written.strip()) if part not in ("", ".")]
 
 
+def shared_start(*paths: Sequence[str]) -> int:
+    """How many parts all these paths start with."""
+    return sum(1 for _ in takewhile(lambda parts: len(set(parts)) == 1, zip(*paths, strict=False)))
+
+
 def clean(name: str) -> str:
     """A class name without the differences that nobody can see. macOS spells accents as two characters."""
-    return " ".join(unicodedata.normalize("NFC", name).split())
+    return " ".join(unicodedata.normalize("NFC", name).translate(_INVISIBLE).split())
 
 
 def read_bytes(file: Path) -> bytes:
@@ -173,6 +196,7 @@ def _listed(folder: Path) -> list[Path]:
     return files
 
 
+@cache
 def _split_folder(name: str) -> Split | None:
     """`train`, `val2017` and `test_images` are splits; `test_tubes` is not."""
     return split_named(re.sub(r"[\W_]|(19|20)\d\d|images?|imgs?|labels?|annotations?|data|set", "", name.lower()))
@@ -187,8 +211,3 @@ def _index(paths: list[Path], key: Callable[[Path], str]) -> dict[str, list[Path
     for path in paths:
         index[_key(key(path))].append(path)
     return dict(index)
-
-
-def _shared(a: list[str], b: list[str]) -> int:
-    """How many parts two paths start with in common."""
-    return len(os.path.commonprefix([a, b]))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from pathlib import Path
 from xml.etree import ElementTree
 
@@ -28,6 +29,7 @@ def find(tree: Tree) -> list[Path]:
 def read(tree: Tree, files: list[Path]) -> Dataset:
     collector = Collector(tree, NAME)
     lists = {folder: _lists(tree, folder) for folder in {file.parent for file in files}}
+    complete = {folder for folder, listed in lists.items() if any("train" in splits for splits in listed.values())}
     wanted = set(_names(tree.source)) if _is_list(tree) else None
     unlisted = []
     for file in files:
@@ -42,10 +44,11 @@ def read(tree: Tree, files: list[Path]) -> Dataset:
         if root.tag.rpartition("}")[2] != "annotation" or not (picture := _picture(collector, file, root)):
             continue
         listed = lists[file.parent]
-        if file.stem not in listed and any("train" in splits for splits in listed.values()):
+        if file.stem not in listed and file.parent in complete:
             unlisted.append(picture)
             continue
-        for split in listed.get(file.stem) or [tree.split_of_folder(file)]:
+        splits: Sequence[Split | None] = [*listed.get(file.stem, ())] or [tree.split_of_folder(file)]
+        for split in splits:
             collector.add_located(picture, split, boxes, size=_size(root))
     if unlisted:
         collector.note(
@@ -90,9 +93,8 @@ def _names(file: Path) -> list[str]:
 def _picture(collector: Collector, file: Path, root: ElementTree.Element) -> Path | None:
     """The picture with the XML file's own name. Renaming files leaves `<filename>` stale, so it comes second."""
     written = _text(root, "filename")
-    suffix = Path(written).suffix if is_image(Path(written)) else ""
     split = collector.tree.split_of_folder(file)
-    for name in (file.stem + suffix, file.stem, written):
+    for name in (written if Path(written).stem == file.stem else file.stem, written):
         if picture := collector.tree.locate(name, file, split):
             return picture
     return collector.locate((path_parts(_text(root, "path")) or [written or file.stem])[-1], file, split)

@@ -35,9 +35,12 @@ def find(tree: Tree) -> list[Path]:
     """The YAML file; without one, some label files."""
     if configs := [file for file in tree.ending(".yaml", ".yml") if tree.parsed(_parse, file)]:
         return [min(configs, key=lambda file: (len(file.parts), file.stem not in ("data", "dataset"), file))]
-    texts = tree.ending(".txt") if tree.is_folder else []
+    if not tree.is_folder:
+        return []
+    texts = tree.ending(".txt")
     stems = {picture.stem for picture in tree.pictures} if texts else set()
     paired = [file for file in texts if file.stem in stems]
+    paired = paired or [file for picture in tree.pictures[:20] if (file := _label_file(picture))]  # given `images`
     return [file for file in paired[:: 1 + len(paired) // 100] if _ROW.match(read_bytes(file))]
 
 
@@ -46,6 +49,8 @@ def read(tree: Tree, files: list[Path]) -> Dataset:
     config_file = files[0] if files[0].suffix.lower() != ".txt" else _config_above(tree)
     config = (config_file and tree.parsed(_parse, config_file)) or {}
     schema = _schema(config_file, config) if config_file else Schema(_listed_names(tree))
+    if not schema.classes:
+        collector.note("format", f"{tree.source} has no names in data.yaml or classes.txt, so classes go by number")
     splits = _listed_splits(collector, config_file, config) if config_file == files[0] else {}
     crowded = []
     for split, pictures in (splits or {None: tree.pictures}).items():
@@ -80,7 +85,7 @@ def read(tree: Tree, files: list[Path]) -> Dataset:
 
 def _parse(file: Path) -> dict[str, Any] | None:
     content = read_bytes(file)
-    if not re.search(rb"\b(names|nc)\W*:", content.replace(b"\0", b"")):
+    if not re.search(rb"(?m)(^|[{,])\W*(names|nc)\W*:", content.replace(b"\0", b"")):
         return None
     import yaml
 

@@ -1,0 +1,128 @@
+from collections import Counter
+from pathlib import Path
+
+import numpy as np
+import pytest
+from drawn_files import lay_out, said, save, scene
+from hypothesis import given
+from hypothesis import strategies as st
+
+from convolva.data.formats import read_dataset
+from convolva.data.prepare import prepare, prepare_scoring
+from convolva.data.records import Sample
+from convolva.data.resize import Resize
+from convolva.data.splits import assign_splits, with_validation
+from convolva.errors import InputError
+
+SMALL = Resize(32, 32)
+
+
+def labelled(labels, names=None, splits=None):
+    names, splits = names or [f"{i}.jpg" for i in range(len(labels))], splits or [None] * len(labels)
+    return [Sample(n, Path(n), tuple(c), split=s) for n, c, s in zip(names, labels, splits, strict=True)]
+
+
+def alone(samples):
+    return np.arange(len(samples))
+
+
+@given(st.lists(st.integers(2, 90), min_size=1, max_size=6), st.floats(0.05, 0.6), st.integers(0, 99))
+def test_each_class_gets_its_share_and_keeps_a_training_picture(sizes, fraction, seed):
+    samples = labelled([name for name, size in zip("abcdef", sizes, strict=False) for _ in range(size)])
+    splits = assign_splits(samples, alone(samples), fraction, seed=seed)
+    assert sorted([*splits.train, *splits.val]) == list(range(len(samples)))
+    drawn = Counter(samples[index].labels[0] for index in splits.val)
+    for name, size in zip("abcdef", sizes, strict=False):
+        assert 1 <= drawn[name] < size and abs(drawn[name] - fraction * size) < 1
+
+
+def test_the_seed_decides():
+    samples = labelled("ab" * 50)
+    first, again, other = (assign_splits(samples, alone(samples), seed=seed).val.tolist() for seed in (1, 1, 2))
+    assert first == again != other and len(first) == 20
+
+
+def test_a_rare_label_among_several_is_on_both_sides():
+    samples = labelled(["a"] * 90 + ["ab"] * 8 + ["abc"] * 2)
+    drawn = Counter(name for index in assign_splits(samples, alone(samples)).val for name in samples[index].labels)
+    assert drawn == {"a": 20, "b": 2, "c": 1}
+
+
+@given(st.integers(0, 999))
+def test_copies_and_groups_stay_on_one_side_even_where_they_chain(seed):
+    rng = np.random.default_rng(seed)
+    patients = rng.integers(30, size=120)
+    samples = labelled(rng.choice(list("ab"), 120), [f"data/p{patient}_{i}.png" for i, patient in enumerate(patients)])
+    copies = alone(samples)
+    copies[-8:] = range(8)
+    splits = assign_splits(samples, copies, group=r"^(p\d+)_", seed=seed)
+    assert 8 <= len(splits.val) <= 40 and len(splits.train) + len(splits.val) == 120
+    for together in (patients, copies):
+        assert not set(together[splits.train]) & set(together[splits.val])
+
+
+def test_a_group_may_be_a_column_or_a_folder():
+    names = [f"clips/video{index // 10}/{index % 10}.png" for index in range(50)]
+    samples = [Sample(name, Path(name), ("a",), columns={"Video": name[11]}) for name in names]
+    for rule in ("video", r"([^/]+)/[^/]+$"):
+        drawn = assign_splits(samples, alone(samples), group=rule).val
+        assert len(drawn) == 10 and len(set(drawn // 10)) == 1
+
+
+@pytest.mark.parametrize(("rule", "cause"), [("patient", "no groups"), ("jpg", "one group"), ("*_", "regular expr")])
+def test_a_rule_that_groups_nothing_is_refused(rule, cause):
+    samples = labelled("abab")
+    with pytest.raises(InputError, match=cause):
+        assign_splits(samples, alone(samples), group=rule)
+
+
+def test_a_group_across_given_splits_is_not_scored():
+    names = ["p1_a", "p2_a", "p3_a", "p1_b", "p4_a"]
+    samples = labelled("aaaaa", names, ["train", "train", "val", "test", "test"])
+    splits = assign_splits(samples, alone(samples), group=r"p\d")
+    assert splits.test.tolist() == [4] and "p1_a and p1_b" in said(splits, "leak")
+
+
+def test_given_splits_are_honoured_less_their_leaks():
+    samples = labelled("a" * 8, splits=["train"] * 2 + ["val"] * 3 + ["test"] * 3)
+    splits = assign_splits(samples, np.array([0, 1, 0, 3, 4, 1, 3, 7]), val=0.5)
+    assert [part.tolist() for part in (splits.train, splits.val, splits.test)] == [[0, 1], [3, 4], [7]]
+    leaks = [finding.files for finding in splits.findings if finding.kind == "leak"]
+    assert leaks == [("0.jpg", "2.jpg"), ("1.jpg", "5.jpg"), ("3.jpg", "6.jpg")]
+    assert "instead of --val 0.5" in said(splits, "split")
+
+
+@pytest.mark.parametrize(("labels", "val"), [("ab", None), ("aabb", 1.0), ("aabb", -0.1), ("aabb", np.nan)])
+def test_an_impossible_split_is_explained(labels, val):
+    with pytest.raises(InputError, match="--val"):
+        assign_splits(labelled(labels), np.arange(len(labels)), val)
+
+
+@pytest.fixture
+def leaky(tmp_path):
+    lay_out(tmp_path, *(f"{split}/{name}/{i}.jpg" for split in ("train", "test") for name in "ab" for i in range(3)))
+    save(tmp_path / "train/a/original.png", scene())
+    save(tmp_path / "test/a/copy.jpg", scene()[:, ::-1])
+    return tmp_path
+
+
+def test_training_and_scoring_leave_out_the_same_leak(leaky):
+    dataset = read_dataset(leaky)
+    prepared, scoring = prepare(dataset, SMALL), prepare_scoring(dataset, SMALL)
+    scored = [scoring.store.samples[index].name for index in scoring.indices]
+    assert scoring.split == "test" and len(scored) == 6 and not any("copy" in name for name in scored)
+    assert scored == [prepared.store.samples[index].name for index in prepared.test]
+    assert "the score leaves out 1 picture" in said(scoring, "leak") == said(prepared, "leak")
+
+
+def test_scoring_takes_the_split_that_is_asked_for(leaky):
+    assert len(prepare_scoring(read_dataset(leaky), SMALL, "Training").indices) == 7
+    assert len(prepare_scoring(read_dataset(leaky), SMALL, "all").indices) == 14
+    assert prepare_scoring(read_dataset(leaky / "test"), SMALL).split == "all"
+    with pytest.raises(InputError, match="no split 'val'; use test or train or all"):
+        prepare_scoring(read_dataset(leaky), SMALL, "val")
+
+
+def test_other_data_can_be_the_validation_split(leaky):
+    prepared = prepare(with_validation(read_dataset(leaky / "train"), read_dataset(leaky / "test")), SMALL)
+    assert (len(prepared.train), len(prepared.val), len(prepared.test)) == (7, 6, 0)

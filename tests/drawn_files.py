@@ -1,0 +1,78 @@
+"""Pictures and label files, drawn by the tests that need them."""
+
+import io
+
+import numpy as np
+from PIL import ExifTags, Image
+
+# What to do to an upright picture so that a viewer, obeying the orientation, shows it upright again.
+_STORED = {
+    1: lambda a: a,
+    2: np.fliplr,
+    3: lambda a: np.rot90(a, 2),
+    4: np.flipud,
+    5: lambda a: a.swapaxes(0, 1),
+    6: np.rot90,
+    7: lambda a: np.rot90(a, 2).swapaxes(0, 1),
+    8: lambda a: np.rot90(a, -1),
+}
+
+
+def scene(seed=0, width=80, height=60):
+    """Something like a photo: broad shapes with finer detail on them."""
+    rng = np.random.default_rng(seed)
+    layers = (Image.fromarray(rng.integers(0, 256, (n, n, 3), np.uint8)).resize((width, height)) for n in (4, 24))
+    return np.asarray(Image.blend(*layers, 0.3))
+
+
+def as_stored(pixels, orientation):
+    return np.ascontiguousarray(_STORED[orientation](pixels))
+
+
+def save(path, pixels=None, orientation=None, **options):
+    """Write a picture, by default one of 80 x 60 that follows from its path."""
+    if pixels is None:
+        pixels = scene(list("/".join(path.parts[-4:]).encode()))
+    if orientation:
+        options["exif"] = Image.Exif()
+        options["exif"][ExifTags.Base.Orientation] = orientation
+        pixels = as_stored(pixels, orientation)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    Image.fromarray(pixels).save(path, **options)
+    return path
+
+
+def encoded(image, format, **options):
+    file = io.BytesIO()
+    (Image.fromarray(image) if isinstance(image, np.ndarray) else image).save(file, format, **options)
+    return file.getvalue()
+
+
+def lay_out(root, *pictures):
+    """Draw a picture at each of these paths below `root`."""
+    for name in pictures:
+        save(root / name)
+    return root
+
+
+def write(path, content):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_bytes(content if isinstance(content, bytes) else content.encode())
+    return path
+
+
+def by_name(dataset):
+    return {sample.image.name: sample for sample in dataset.samples}
+
+
+def corners(sample):
+    return [(box.label, *(round(value, 3) for value in (box.x0, box.y0, box.x1, box.y1))) for box in sample.boxes]
+
+
+def marks(sample):
+    return {point.name: (round(point.x, 3), round(point.y, 3)) for point in sample.points}
+
+
+def said(result, kind):
+    """The messages of one kind of finding, as one text."""
+    return "\n".join(finding.message for finding in result.findings if finding.kind == kind)
