@@ -41,7 +41,9 @@ def install(monkeypatch):
         with monkeypatch.context() as patch:
             patch.setattr(program, "place", lambda _: np.array([a.ctypes.data for a in arenas[program]], np.int64))
             patch.setattr(program, "_fixed", np.array([0, *(a.ctypes.data for a in copies[len(arrays) :])], np.int64))
-            patch.setattr(launch._Scratch, "reserve", lambda _, floats: scratch.append(fenced(floats * 4)) or scratch[-1])
+            patch.setattr(
+                launch._Scratch, "reserve", lambda _, floats: scratch.append(fenced(floats * 4)) or scratch[-1]
+            )
             scratch = []
             run(program, copies[: len(arrays)], arena, part)
         for view, copy in pairs:

@@ -37,7 +37,9 @@ def require(condition: object) -> None:
 
 def _functions(names: str) -> list[Any]:
     """Every function and method of these names."""
-    return [getattr(owner, name) for name in names.split() for owner in (torch, functional, Tensor) if hasattr(owner, name)]
+    return [
+        getattr(owner, name) for name in names.split() for owner in (torch, functional, Tensor) if hasattr(owner, name)
+    ]
 
 
 def rule(names: str, in_place: str = "") -> Callable[[Rule], Rule]:
@@ -59,7 +61,14 @@ def _pair(value: int | Sequence[int]) -> Pair:
 
 @rule("conv2d")
 def _conv(
-    t: Tracer, x: Tensor, weight: Tensor, bias: Tensor | None = None, stride: Any = 1, padding: Any = 0, dilation: Any = 1, groups: int = 1
+    t: Tracer,
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: Any = 1,
+    padding: Any = 0,
+    dilation: Any = 1,
+    groups: int = 1,
 ) -> Tensor:
     source, (n, channels, *_) = t.image(x, "planes"), x.shape
     require(weight.ndim == 4 and weight.shape[1] * groups == channels and weight.shape[0] % groups == 0)
@@ -130,7 +139,12 @@ RULES[functional.batch_norm] = _batch_norm  # torch.batch_norm takes its argumen
 
 @rule("layer_norm")
 def _layer_norm(
-    t: Tracer, x: Tensor, normalized_shape: Any, weight: Tensor | None = None, bias: Tensor | None = None, eps: float = 1e-5
+    t: Tracer,
+    x: Tensor,
+    normalized_shape: Any,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    eps: float = 1e-5,
 ) -> Tensor:
     require(not t.differentiable and t.view(x) != "planes" and tuple(normalized_shape) == x.shape[-1:])
     require(weight is not None and bias is not None)
@@ -192,7 +206,9 @@ def _pool(t: Tracer, x: Tensor, op: nodes.Op, size: Pair) -> Tensor:
     return t.add(op, (*x.shape[:2], *size), [source], like=(x,))
 
 
-def _sliding_pool(t: Tracer, x: Tensor, op: nodes.Pool, size: Any, stride: Any, padding: Any, ceil_mode: bool) -> Tensor:
+def _sliding_pool(
+    t: Tracer, x: Tensor, op: nodes.Pool, size: Any, stride: Any, padding: Any, ceil_mode: bool
+) -> Tensor:
     window = Window(_pair(size), _pair(stride or size), before=_pair(padding), after=_pair(padding))
     require(x.ndim == 4)
 
@@ -207,7 +223,14 @@ def _sliding_pool(t: Tracer, x: Tensor, op: nodes.Pool, size: Any, stride: Any, 
 
 @rule("max_pool2d")
 def _max_pool(
-    t: Tracer, x: Tensor, kernel_size: Any, stride: Any = None, padding: Any = 0, dilation: Any = 1, ceil_mode: bool = False, return_indices: bool = False
+    t: Tracer,
+    x: Tensor,
+    kernel_size: Any,
+    stride: Any = None,
+    padding: Any = 0,
+    dilation: Any = 1,
+    ceil_mode: bool = False,
+    return_indices: bool = False,
 ) -> Tensor:
     require(_pair(dilation) == (1, 1) and not return_indices)
     return _sliding_pool(t, x, nodes.Pool(maximum=True), kernel_size, stride, padding, ceil_mode)
@@ -249,7 +272,9 @@ def _mean(t: Tracer, x: Tensor, dim: Any = None, keepdim: bool = False) -> Tenso
 
 
 @rule("interpolate")
-def _interpolate(t: Tracer, x: Tensor, size: Any = None, scale_factor: Any = None, mode: str = "nearest", **others: Any) -> Tensor:
+def _interpolate(
+    t: Tracer, x: Tensor, size: Any = None, scale_factor: Any = None, mode: str = "nearest", **others: Any
+) -> Tensor:
     require(mode == "nearest" and x.ndim == 4 and not any(others.values()) and (size is None) != (scale_factor is None))
     if size is None:
         factors = scale_factor if isinstance(scale_factor, Sequence) else [scale_factor] * 2

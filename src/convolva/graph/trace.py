@@ -159,7 +159,9 @@ class Tracer(TorchFunctionMode):
 
     # Recording
 
-    def _append(self, op: Op, shape: Sequence[int], inputs: Sequence[int] = (), weights: Any = (), name: str | None = None) -> Use:
+    def _append(
+        self, op: Op, shape: Sequence[int], inputs: Sequence[int] = (), weights: Any = (), name: str | None = None
+    ) -> Use:
         self.nodes.append(Node(self._caller() if name is None else name, op, tuple(shape), tuple(inputs), weights))
         return Use(len(self.nodes) - 1)
 
@@ -196,7 +198,9 @@ class Tracer(TorchFunctionMode):
 
     def copy(self, x: Tensor, memory_format: Any = None) -> Tensor:
         require(not self.is_held(x))
-        return self.remember(_twin(x) if memory_format is None else _blank(x.shape, x.dtype, memory_format), self.use(x))
+        return self.remember(
+            _twin(x) if memory_format is None else _blank(x.shape, x.dtype, memory_format), self.use(x)
+        )
 
     def overwrite(self, x: Tensor, new: Tensor) -> Tensor:
         """From now on `x` stands for `new`, and its aliases for nothing."""
@@ -216,7 +220,9 @@ class Tracer(TorchFunctionMode):
         uses = tuple(self.use(self._reshaped(x)) for x in tensors)
         # A count of batches needs no meta kernel, and those take a second to import.
         if name == "add_" and len(tensors) == 1 and self.is_held(tensors[0]) and not tensors[0].is_floating_point():
-            self._append(Foreign(name, partial(_replay, function, template, structure, False), uses, True), (), [uses[0].node])
+            self._append(
+                Foreign(name, partial(_replay, function, template, structure, False), uses, True), (), [uses[0].node]
+            )
             return tensors[0]
 
         twins = [_twin(x) for x in tensors]
@@ -240,14 +246,18 @@ class Tracer(TorchFunctionMode):
             return self.overwrite(tensors[0], self.remember(first, whole))
 
         def stand_in(y: Tensor, use: Use) -> Tensor:
-            shared = (x for x, twin in zip(tensors, twins, strict=True) if y.untyped_storage() is twin.untyped_storage())
+            shared = (
+                x for x, twin in zip(tensors, twins, strict=True) if y.untyped_storage() is twin.untyped_storage()
+            )
             return self.remember(_twin(y), use, alias_of=next(shared, None))
 
         if isinstance(result, Tensor):
             return stand_in(result, whole)
         if len(results) != len(result):
             raise Untraceable(f"the result of {name} cannot be recorded")
-        items = (self._append(Foreign("item", itemgetter(i), (whole,)), y.shape, [whole.node]) for i, y in enumerate(result))
+        items = (
+            self._append(Foreign("item", itemgetter(i), (whole,)), y.shape, [whole.node]) for i, y in enumerate(result)
+        )
         return type(result)([stand_in(y, use) for y, use in zip(result, items, strict=True)])
 
     def _reshaped(self, x: Tensor) -> Tensor:
@@ -278,7 +288,9 @@ def _unchanged(module: nn.Module | None) -> Iterator[None]:
             yield
     finally:
         pairs = zip(containers, copies, strict=True)
-        changed = [(now, old) for now, old in pairs if len(now) != len(old) or not all(map(is_, _values(now), _values(old)))]
+        changed = [
+            (now, old) for now, old in pairs if len(now) != len(old) or not all(map(is_, _values(now), _values(old)))
+        ]
         for container, old in changed:
             container.clear()
             (container.update if isinstance(container, dict) else container.extend)(old)
@@ -304,7 +316,9 @@ def record(function: Callable[..., Any], args: Any, kwargs: dict[str, Any], diff
     tracer = Tracer(module, next(x.dtype for x in leaves if isinstance(x, Tensor)), differentiable)
     try:
         with _unchanged(module), torch.inference_mode(False), torch.set_grad_enabled(differentiable):
-            args, kwargs = pytree.tree_unflatten([tracer.input(x) if isinstance(x, Tensor) else x for x in leaves], structure)
+            args, kwargs = pytree.tree_unflatten(
+                [tracer.input(x) if isinstance(x, Tensor) else x for x in leaves], structure
+            )
             with tracer:
                 returned = function(*args, **kwargs)
             results, structure = pytree.tree_flatten(returned)

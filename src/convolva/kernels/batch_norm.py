@@ -96,7 +96,9 @@ def sum_moments(e: Emitter, *, x: Rows, pivot: Pointer, sums: Totals, channels: 
 
 
 @routine
-def use_moments(e: Emitter, *, norm: _Norm, pivot: Pointer, sums: Totals, out: _Affine, channels: Value, total: Value) -> None:
+def use_moments(
+    e: Emitter, *, norm: _Norm, pivot: Pointer, sums: Totals, out: _Affine, channels: Value, total: Value
+) -> None:
     c, count = e.strip(e.task * e.lanes, channels), total.to(F64)
     first, second = (moment / count for moment in _totals(e, sums, channels, c))
     mean, variance = pivot[c].to(F64) + first, e.max(second - first * first, 0.0)

@@ -98,7 +98,11 @@ class Convolution:
 
     def _packed(self, s: Schedule, layout: Layout) -> Packed:
         plan = Packed.plan(s, self.filters, layout)
-        return plan.at(self._keep(s, layout, plan.size, lambda s, at: weights.pack(s, self.filters, layout, plan.at(at), self.gain)))
+        return plan.at(
+            self._keep(
+                s, layout, plan.size, lambda s, at: weights.pack(s, self.filters, layout, plan.at(at), self.gain)
+            )
+        )
 
     def _as_dense(self, x: Image) -> tuple[Image, Window]:
         """A window that covers the whole of a contiguous image has nothing to gather."""

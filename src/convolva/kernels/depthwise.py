@@ -87,7 +87,9 @@ class _Run(NamedTuple):
         return table
 
 
-def _runs(e: Emitter, stencil: Stencil, source: Pixels, target: Pixels, total: Value, block: Value, zeros: Pointer) -> Iterator[_Run]:
+def _runs(
+    e: Emitter, stencil: Stencil, source: Pixels, target: Pixels, total: Value, block: Value, zeros: Pointer
+) -> Iterator[_Run]:
     offsets, (height, width) = sorted({link[0] for link in stencil.links}), stencil.window.size
     table, taps = e.stack(PTR, height * table_size(len(offsets))), e.stack(I64, height)
     across = (target.width - stencil.start + stencil.run - 1) // stencil.run
@@ -171,7 +173,9 @@ def correlate_taps(
 
 
 @routine
-def arrange_taps(e: Emitter, *, source: Pointer, starts: Pointer, taps: Pointer, gain: Pointer, channels: Value, out: Pointer) -> None:
+def arrange_taps(
+    e: Emitter, *, source: Pointer, starts: Pointer, taps: Pointer, gain: Pointer, channels: Value, out: Pointer
+) -> None:
     tap = source + taps.of(I32)[e.task]
     for c in e.strips(channels):
         value = e.variable(read(tap, starts, c, consecutive=False))
@@ -195,7 +199,9 @@ def pack(s: Schedule, filters: Filters, target: Address, gain: Address | None = 
     )
 
 
-def convolve(s: Schedule, x: Image, taps: Address, y: Image, window: Window, epilogue: Epilogue, transposed: bool = False) -> None:
+def convolve(
+    s: Schedule, x: Image, taps: Address, y: Image, window: Window, epilogue: Epilogue, transposed: bool = False
+) -> None:
     stencil, blank = Stencil.of(window, y.width, transposed), zeros(y.channels)
     total = _count_runs(stencil, y)
     block = s.streaming_block(total, stencil.run * y.channels)

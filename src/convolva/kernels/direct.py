@@ -29,7 +29,15 @@ class Epilogue:
 
 
 def _left(
-    e: Emitter, paired: bool, patch: Patch | None, x: Pixels, grid: Grid, first: Value, count: Value, w: Weights, group: Value
+    e: Emitter,
+    paired: bool,
+    patch: Patch | None,
+    x: Pixels,
+    grid: Grid,
+    first: Value,
+    count: Value,
+    w: Weights,
+    group: Value,
 ) -> tuple[Left, Pointer]:
     """The rows of `count` output pixels, packed at the start of the scratch if they need it, and what is left of it."""
     x = x.from_channel(group * (patch.channels if patch else w.terms))
@@ -76,7 +84,9 @@ def convolve(
     a, _ = _left(e, paired, patch, x, Grid(y.height, y.width), first, count, w, group)
     b, channel = w.panels(group, paired, column, columns), group * w.columns + column
     bias = (bias + channel).otherwise(e.null, bias.given)
-    multiply(e, paired, last, a, b, count, y.rows.at(first, channel), bias, addend.at(first, channel), activation, b.data)
+    multiply(
+        e, paired, last, a, b, count, y.rows.at(first, channel), bias, addend.at(first, channel), activation, b.data
+    )
 
 
 def split(s: Schedule, rows: int, most: int, w: Packed) -> tuple[int, int]:
@@ -152,7 +162,9 @@ def convolve_transposed(
     prepare((image + count) * dx.height)
 
 
-def transposed(s: Schedule, dy: Image, w: Packed, dx: Image, addend: Image | None, window: Window, paired: bool) -> None:
+def transposed(
+    s: Schedule, dy: Image, w: Packed, dx: Image, addend: Image | None, window: Window, paired: bool
+) -> None:
     """dx = addend + the data gradient: each pixel of `dy` gives the gradient of the patch that it was made from."""
     patch = Patch.of(dx, window, dx.channels // w.groups)
     block = 48 if w.matrix <= CACHE_WORDS else 102

@@ -122,7 +122,9 @@ class Pixels(NamedTuple):
     def from_channel(self, channel: Index) -> Pixels:
         return self._replace(data=self.rows.at(0, channel).data)
 
-    def locate(self, table: Pointer, image: Value, y: Value, x: Value, offsets: Sequence[int], outside: Pointer) -> None:
+    def locate(
+        self, table: Pointer, image: Value, y: Value, x: Value, offsets: Sequence[int], outside: Pointer
+    ) -> None:
         """Write to `table` the address of the pixel at each offset from `x`, or `outside` where there is none.
 
         Padding then costs the inner loops nothing: they read from a row of zeros, or write to a spare row.

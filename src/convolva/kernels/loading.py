@@ -33,7 +33,9 @@ def load_pixels(
         pattern = [i % channels for i in range(lanes)]
         factor.value, term.value = (p[e.strip(lanes=channels)].shuffle(pattern) for p in (scale, shift))
     for run in e.strips(count):
-        values = e.strip((first + run.start) * channels, None if run.mask is None else (first + count) * channels, lanes)
+        values = e.strip(
+            (first + run.start) * channels, None if run.mask is None else (first + count) * channels, lanes
+        )
         if planar:
             planes = [(source + (area * (c % channels) + first))[run] for c in range(MOST_CHANNELS)]
             low, high = (planes[c].shuffle(range(2 * e.lanes), planes[c + 1]) for c in (0, 2))
@@ -44,7 +46,13 @@ def load_pixels(
 
 
 def load(
-    s: Schedule, source: Address, y: Image, planar: bool, from_bytes: bool, scale: Address | None = None, shift: Address | None = None
+    s: Schedule,
+    source: Address,
+    y: Image,
+    planar: bool,
+    from_bytes: bool,
+    scale: Address | None = None,
+    shift: Address | None = None,
 ) -> None:
     """y = source * scale + shift, from contiguous images whose channels come first (`planar`) or last."""
     if y.channels > MOST_CHANNELS or y.pitch != y.channels:

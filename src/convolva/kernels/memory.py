@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
+import threading
+import weakref
 from bisect import insort
+from collections import deque
 from collections.abc import Mapping
 from dataclasses import dataclass
 
 import numpy as np
 
 _HUGE_PAGE = 2 << 20
+_SMALL = 1 << 14  # floats; the allocator keeps blocks this small by itself
 
 
 def address_of(array: np.ndarray) -> int:
@@ -21,6 +25,37 @@ def allocate(floats: int) -> np.ndarray:
     raw = np.empty(floats + alignment // 4, np.float32)
     skip = -address_of(raw) % alignment // 4
     return raw[skip : skip + floats]
+
+
+class Pool:
+    """Lends out memory, and takes it back when the last view of it is gone.
+
+    The allocator returns large blocks to the system, and faulting them in again at every step can halve the speed
+    of training. A pool keeps at most as much idle memory as it has ever had out at once.
+    """
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._returned: deque[np.ndarray] = deque()  # a finalizer may run while the lock is held
+        self._idle: list[np.ndarray] = []
+        self._out = self._peak = 0
+
+    def take(self, floats: int) -> np.ndarray:
+        if floats < _SMALL:
+            return allocate(floats)
+        with self._lock:
+            while self._returned:
+                self._idle.append(self._returned.popleft())
+                self._out -= self._idle[-1].size
+            fits = [i for i, block in enumerate(self._idle) if floats <= block.size <= 2 * floats]
+            block = self._idle.pop(min(reversed(fits), key=lambda i: self._idle[i].size)) if fits else allocate(floats)
+            self._out += block.size
+            self._peak = max(self._peak, self._out)
+            while sum(idle.size for idle in self._idle) > self._peak:
+                del self._idle[0]
+        loan = np.asarray(block[:floats].data)  # views of this refer to it, and not to the block
+        weakref.finalize(loan, self._returned.append, block).atexit = False  # type: ignore[misc]
+        return loan
 
 
 @dataclass(frozen=True, eq=False)

@@ -112,7 +112,9 @@ def quantise_rows(e: Emitter, *, source: Rows, count: Value, terms: Value, balan
     for i in e.range(count):
         row, out = source.row(i), target.row(i)
 
-        def sweep(term: Callable[[Value], Value], combine: Callable[[Value, Value], Value], row: Pointer = row) -> Value:
+        def sweep(
+            term: Callable[[Value], Value], combine: Callable[[Value, Value], Value], row: Pointer = row
+        ) -> Value:
             total = e.variable(e.zeros())
             for k in e.strips(terms):
                 total.value = combine(term(row[k] * balance[k]), total.value)

@@ -77,7 +77,16 @@ def apply(s: Schedule, formula: Formula, y: Image) -> None:
     require_shape(formula.x.shape, y)
     block = s.streaming_block(y.pixels, y.channels)
     tasks = ceil_div(y.pixels, block)
-    s.add(evaluate(formula.form), tasks, operands=formula, y=y, channels=y.channels, area=y.area, total=y.pixels, block=block)
+    s.add(
+        evaluate(formula.form),
+        tasks,
+        operands=formula,
+        y=y,
+        channels=y.channels,
+        area=y.area,
+        total=y.pixels,
+        block=block,
+    )
 
 
 @dataclass(frozen=True)

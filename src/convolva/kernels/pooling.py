@@ -31,7 +31,9 @@ class Ranges:
     weights: np.ndarray
 
     @classmethod
-    def sliding(cls, inputs: int, outputs: int, size: int, stride: int, padding: int = 0, counts_padding: bool = True) -> Ranges:
+    def sliding(
+        cls, inputs: int, outputs: int, size: int, stride: int, padding: int = 0, counts_padding: bool = True
+    ) -> Ranges:
         starts = np.arange(outputs) * stride - padding
         stops = np.minimum(starts + size, inputs + padding)
         inside = np.maximum(starts, 0), np.minimum(stops, inputs)
@@ -53,7 +55,9 @@ class Ranges:
     def turned(self, inputs: int) -> Ranges:
         """For each input, the outputs that cover it. The weights stay with those outputs."""
         each = np.arange(inputs)
-        return Ranges(np.searchsorted(self.stops, each, "right"), np.searchsorted(self.starts, each, "right"), self.weights)
+        return Ranges(
+            np.searchsorted(self.stops, each, "right"), np.searchsorted(self.starts, each, "right"), self.weights
+        )
 
     def tables(self, inputs: int, outputs: int) -> _Tables:
         if len(self.starts) != outputs or self.starts.min() < 0 or self.stops.max() > inputs:
@@ -86,7 +90,17 @@ def _registers(e: Emitter, channels: Value, together: int) -> Iterator[list[Stri
 
 @routine
 def reduce_ranges(
-    e: Emitter, mode: Mode, *, x: Pixels, y: Pixels, down: _Axis, across: _Axis, channels: Value, total: Value, block: Value, span: Value
+    e: Emitter,
+    mode: Mode,
+    *,
+    x: Pixels,
+    y: Pixels,
+    down: _Axis,
+    across: _Axis,
+    channels: Value,
+    total: Value,
+    block: Value,
+    span: Value,
 ) -> None:
     """A task is a `block` of output pixels and a `span` of channels."""
     index, span_index = divmod(e.task, (channels + span - 1) // span)
@@ -136,7 +150,9 @@ def average_gradient(s: Schedule, dy: Image, dx: Image, down: Ranges, across: Ra
 
 
 @routine
-def route_to_maxima(e: Emitter, *, x: Pixels, y: Pixels, dy: Pixels, dx: Pixels, down: _Axis, across: _Axis, channels: Value) -> None:
+def route_to_maxima(
+    e: Emitter, *, x: Pixels, y: Pixels, dy: Pixels, dx: Pixels, down: _Axis, across: _Axis, channels: Value
+) -> None:
     """A task is an image. Each gradient goes to the first pixel that reached its maximum, as in PyTorch."""
     n, cleared = e.task, e.variable(0)
 

@@ -1,8 +1,8 @@
 """A schedule collects steps. A program is those steps compiled, with their buffers planned.
 
-    s, x = Schedule(), room(100)
-    s.add(scale(False), tasks=1, x=x, count=100, by=2.0)
-    Program(s, [x.buffer]).run([array])
+s, x = Schedule(), room(100)
+s.add(scale(False), tasks=1, x=x, count=100, by=2.0)
+Program(s, [x.buffer]).run([array])
 """
 
 from __future__ import annotations
@@ -94,9 +94,16 @@ class Program:
                 if isinstance(word, Address):
                     words.append((word.offset * 4, slots[word.buffer]))
                 else:
-                    words.append((struct.unpack("i", struct.pack("f", word))[0] if type(word) is float else word or 0, 0))
+                    words.append(
+                        (struct.unpack("i", struct.pack("f", word))[0] if type(word) is float else word or 0, 0)
+                    )
         numbers, bases = np.array(words, np.int64).T.copy()
         return numbers, bases, len(steps)
+
+    def uses(self, part: int) -> list[bool]:
+        """For each passed buffer, whether that part touches it."""
+        first = 1 + len(self.fixed) + len(self.planned)
+        return np.isin(np.arange(first, first + len(self.passed)), self._parts[part][1]).tolist()
 
     def place(self, arena: np.ndarray) -> np.ndarray:
         """The address of each planned buffer."""

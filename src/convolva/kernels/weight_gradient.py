@@ -80,14 +80,18 @@ def correlate_patches(
         patches = x.rows.at(first)
         if patch:
             patches = Rows(b.data + _packed_size(terms, rows, paired), e.value(line_pitch(terms)))
-            move_patches(patch, False)(e, image=x, grid=Grid(dy.height, dy.width), first=first, count=rows, matrix=patches)
+            move_patches(patch, False)(
+                e, image=x, grid=Grid(dy.height, dy.width), first=first, count=rows, matrix=patches
+            )
         pack(patches, b, last_terms)
         pack(dy.rows.at(first, group * filters + first_filter), a, last_filters)
         _add_product(e, paired, last_terms, a, b, out, start.equals(0))
 
 
 @routine
-def to_taps(e: Emitter, tiling: Tiling, ragged: bool, *, planes: Planes, filters: Value, channels: Value, out: Pointer) -> None:
+def to_taps(
+    e: Emitter, tiling: Tiling, ragged: bool, *, planes: Planes, filters: Value, channels: Value, out: Pointer
+) -> None:
     for row in e.range(filters):
         for c in e.strips(channels, ragged):
             here = planes._replace(data=planes.data + c.start)
@@ -128,7 +132,12 @@ def correlate_tiles(
     totals = Planes(stage.at(0, tiling.planes), line_pitch(channels), line_pitch(span * line_pitch(channels)))
 
     def pack(
-        matrix: Matrix, image: Pixels, padding: tuple[Value | int, ...], ragged: bool, tiles: Tiles, to: Callable[[Value], Panels]
+        matrix: Matrix,
+        image: Pixels,
+        padding: tuple[Value | int, ...],
+        ragged: bool,
+        tiles: Tiles,
+        to: Callable[[Value], Panels],
     ) -> None:
         for first, width in e.blocks(to(e.value(0)).columns, e.lanes):
             to_planes(matrix, tiling.outputs, ragged)(
@@ -143,7 +152,9 @@ def correlate_tiles(
             )
             for p in e.range(tiling.planes):
                 target = to(p).vector(first, paired)
-                pack_columns(paired, Width(1))(e, source=stage.plane(p), terms=tiles.count, columns=width, target=target)
+                pack_columns(paired, Width(1))(
+                    e, source=stage.plane(p), terms=tiles.count, columns=width, target=target
+                )
 
     for start, rows in e.blocks(count, _TILES):
         tiles, a_size = Tiles(first_tile + start, rows, down, across), _packed_size(span, rows, paired)

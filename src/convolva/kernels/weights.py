@@ -159,7 +159,9 @@ def measure_balance(e: Emitter, side: int, consecutive: bool, *, source: _Source
     k, total = e.strip(index * e.lanes, target.terms), e.variable(e.zeros())
     for column in e.range(target.columns):
         start = source.data + group * source.group_step + source.columns.of(I32)[column]
-        first, *rest = (abs(read(tap, source.terms, k, consecutive)) for row in source.square(start, side) for tap in row)
+        first, *rest = (
+            abs(read(tap, source.terms, k, consecutive)) for row in source.square(start, side) for tap in row
+        )
         gain = e.variable(1.0)
         with e.when(source.gain.given):
             gain.value = abs(source.gain[group * target.columns + column])

@@ -215,7 +215,11 @@ def forward(
     most = 12 if size <= CACHE_WORDS else 24 if size <= 16 * CACHE_WORDS else 66
     block, span = split(s, total, most, w)
     sweep, blank = min(span, s.isa.panel if most < 66 else span), zeros(max(w.terms, y.channels))
-    pitches = line_pitch(block * line_pitch(w.terms)) + line_pitch(block * line_pitch(sweep)) + line_pitch(max(w.terms, sweep))
+    pitches = (
+        line_pitch(block * line_pitch(w.terms))
+        + line_pitch(block * line_pitch(sweep))
+        + line_pitch(max(w.terms, sweep))
+    )
     last, adds = Width.last(w.columns, s.isa), epilogue.addend is not None
     s.add(
         convolve_tiles(paired, tiling, s.isa.ragged(w.terms), last, epilogue.activation, adds, epilogue.pools),

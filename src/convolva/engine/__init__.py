@@ -1,0 +1,31 @@
+"""Runs a graph on the kernels: `Plan` on NumPy arrays without torch, and `accelerate` inside PyTorch."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from convolva.engine.plan import Plan
+from convolva.kernels.convolution import Precision
+from convolva.kernels.openmp import thread_count
+
+if TYPE_CHECKING:
+    from torch import nn
+
+    from convolva.engine.accelerated import Accelerated
+
+__all__ = ["Plan", "Precision", "accelerate", "thread_count"]
+
+
+def accelerate(module: nn.Module, precision: Precision = "float32") -> Accelerated:
+    """The same network on generated kernels, to train or to infer.
+
+        fast = convolva.accelerate(model)
+        loss_function(fast(x), y).backward()
+        fast.fallbacks(x)  # what is left to PyTorch
+
+    The result shares the module's parameters and `state_dict` keys, and follows `train()` and `eval()`.
+    `precision="fast"` multiplies in scaled int16, with an error of about 1e-3.
+    """
+    from convolva.engine.accelerated import Accelerated
+
+    return Accelerated(module, precision)

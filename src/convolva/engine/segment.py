@@ -1,0 +1,138 @@
+"""A run of layers compiled into one program, which takes and returns NumPy arrays."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from itertools import accumulate
+
+import numpy as np
+
+from convolva.engine.backward import Backward
+from convolva.engine.forward import Forward, Stored
+from convolva.engine.shelf import Shelf
+from convolva.graph.fuse import Layer, Run
+from convolva.graph.nodes import Graph
+from convolva.kernels import loading, pointwise
+from convolva.kernels.convolution import Keeper, Precision
+from convolva.kernels.images import Image
+from convolva.kernels.memory import Address, Buffer, Pool, constant, room
+from convolva.kernels.pointwise import Formula
+from convolva.kernels.program import Program, Schedule, ceil_div
+
+
+@dataclass(frozen=True)
+class Source:
+    """How an input arrives, when it is not float32 with channels last. A `normalised` one brings a scale and shift."""
+
+    planar: bool = False
+    from_bytes: bool = False
+    normalised: bool = False
+
+
+def in_memory_order(array: np.ndarray) -> np.ndarray:
+    """A dense array's axes rearranged so that it is contiguous."""
+    return array if array.flags.c_contiguous else array.transpose(0, 2, 3, 1)
+
+
+class Segment:
+    """`passed_weights` come with each run. The program is bound to the memory of the others, and packs them on a `shelf`.
+
+    Images are (n, h, w, c). `weights` are contiguous or channels-last, and later ones must have the same strides.
+    """
+
+    def __init__(
+        self,
+        s: Schedule,
+        graph: Graph,
+        run: Run,
+        precision: Precision,
+        weights: Mapping[int, np.ndarray],
+        passed_weights: Sequence[int],
+        sources: Sequence[Source],
+        pool: Pool,
+        shelf: Shelf | None = None,
+        differentiable: frozenset[int] = frozenset(),
+    ) -> None:
+        self._pool, self._layouts = pool, {node: (array.shape, array.strides) for node, array in weights.items()}
+        stored = {
+            node: Stored(
+                room(array.size) if node in passed_weights else constant(in_memory_order(array)),
+                tuple(stride // 4 for stride in array.strides),
+            )
+            for node, array in weights.items()
+        }
+        images = {node: _image(graph, node) for node in (*run.inputs, *run.outputs)}
+        passed = [b for node, source in zip(run.inputs, sources, strict=True) for b in _load(s, images[node], source)]
+        passed += [stored[node].data.buffer for node in passed_weights]
+        passed += [images[node].data.buffer for node in run.outputs]
+        self._shapes = [images[node].shape for node in run.outputs]
+
+        def keeper(layer: Layer) -> Keeper | None:
+            return (
+                shelf.keeper(graph, layer, s.isa) if shelf and set(layer.weights).isdisjoint(passed_weights) else None
+            )
+
+        forward = Forward(s, graph, precision, stored, images, keeper, set(differentiable))
+        forward.run(run.layers)
+        pause, self._forward_buffers = len(s.steps), len(passed)
+
+        # Each use of a weight has a gradient of its own, so `gradients` may name a node twice.
+        self.gradients: list[int] = []
+        self.graded_outputs = [i for i, node in enumerate(run.outputs) if node in differentiable]
+        if self.graded_outputs:
+            given = {run.outputs[i]: images[run.outputs[i]].blank() for i in self.graded_outputs}
+            passed += [image.data.buffer for image in given.values()]
+
+            def target(node: int) -> Address:
+                self.gradients.append(node)
+                passed.append(Buffer(weights[node].size if node in weights else images[node].data.buffer.size))
+                return Address(passed[-1])
+
+            backward = Backward(s, set(differentiable), given, target)
+            backward.run(forward.records)
+            for node in (node for node in run.inputs if node in differentiable):
+                gradient = Image(target(node), *images[node].shape, images[node].channels)
+                pointwise.apply(s, Formula(backward.gradients[node]), gradient)
+                n, h, w, c = gradient.shape
+                self._layouts[node] = (n, h, w, c), (4 * h * w * c, 4 * w * c, 4 * c, 4)
+        self._sizes = [buffer.size for buffer in passed[len(passed) - len(self.gradients) :]]
+        self.program = Program(s, passed, pause)
+        self.needed_later = self.program.uses(part=1)[: self._forward_buffers]
+
+    def forward(self, arrays: Sequence[np.ndarray]) -> tuple[list[np.ndarray], np.ndarray]:
+        """The outputs for the inputs and passed weights, and the arena that `backward` will need."""
+        outputs = [self._pool.take(n * h * w * c).reshape(n, h, w, c) for n, h, w, c in self._shapes]
+        arena = self._pool.take(self.program.arena_size)
+        unused = [None] * (len(self.program.passed) - self._forward_buffers)
+        self.program.run([*arrays, *outputs, *unused], arena)
+        return outputs, arena
+
+    def backward(
+        self, kept: Sequence[np.ndarray | None], given: Sequence[np.ndarray], arena: np.ndarray
+    ) -> list[np.ndarray]:
+        """An array for each of `gradients`. `kept` has whichever of the arrays of `forward` are `needed_later`."""
+        starts = [0, *accumulate(ceil_div(size, 16) * 16 for size in self._sizes)]
+        block = self._pool.take(starts[-1])
+        flat = [block[start : start + size] for start, size in zip(starts, self._sizes, strict=False)]
+        self.program.run([*kept, *given, *flat], arena, part=1)
+        layouts = (self._layouts[node] for node in self.gradients)
+        return [
+            np.ndarray(shape, np.float32, array, strides=strides)
+            for array, (shape, strides) in zip(flat, layouts, strict=True)
+        ]
+
+
+def _image(graph: Graph, node: int) -> Image:
+    n, channels, height, width = graph[node].image
+    return Image.new(n, height, width, channels)
+
+
+def _load(s: Schedule, image: Image, source: Source) -> list[Buffer]:
+    """The buffers that the caller passes for an input."""
+    if source == Source():
+        return [image.data.buffer]
+    raw = room(ceil_div(image.data.buffer.size, 4 if source.from_bytes else 1))
+    normalisation = [room(image.channels), room(image.channels)] if source.normalised else []
+    loading.load(s, raw, image, source.planar, source.from_bytes, *normalisation)
+    return [address.buffer for address in (raw, *normalisation)]
