@@ -29,7 +29,7 @@ def test_the_store_holds_what_prediction_would_see_and_names_the_rest(tmp_path, 
 
 
 def test_nothing_readable_is_an_error(tmp_path):
-    with pytest.raises(InputError, match="a.jpg is left out: the file is empty"):
+    with pytest.raises(InputError, match=r"a.jpg is left out: the file is empty"):
         decode([Sample("a.jpg", write(tmp_path / "a.jpg", b""))], Resize(8, 8))
 
 
@@ -50,5 +50,5 @@ def test_a_full_disk_is_explained(monkeypatch):
 
     rows = Rows(2, (4,), np.uint8, memory_limit=0)
     monkeypatch.setattr(rows._file, "write", full)
-    with pytest.raises(InputError, match="No space left on device.*Free some space"):
+    with pytest.raises(InputError, match=r"No space left on device.*Free some space"):
         rows.write(0, np.zeros((2, 4), np.uint8))

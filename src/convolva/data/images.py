@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import io
+import math
 import os
 import struct
 import warnings
@@ -75,7 +76,7 @@ class Decoded:
     def resized(self, width: int, height: int) -> Image.Image:
         """The upright picture at this size."""
         size = (height, width) if self.header.sideways else (width, height)
-        if size != self.extent and self.image.width * self.image.height in _WORTH_A_KERNEL:
+        if size != self.extent and max(math.prod(self.image.size), width * height) in _WORTH_A_KERNEL:
             from convolva.data.shrink import shrink
 
             small = shrink(self.image, size, self.extent)

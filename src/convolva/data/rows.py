@@ -7,11 +7,14 @@ import tempfile
 import threading
 import weakref
 from collections.abc import Sequence
+from io import FileIO
+from pathlib import Path
 
 import numpy as np
 from numpy.typing import DTypeLike
 
 from convolva.errors import InputError
+from convolva.kernels.cache import Cache
 
 MEMORY_LIMIT = 512 << 20
 
@@ -28,11 +31,7 @@ class Rows:
         self._row_bytes = math.prod(shape) * self.dtype.itemsize
         self._memory = np.zeros((count, *shape), dtype) if count * self._row_bytes <= memory_limit else None
         if self._memory is None:
-            from platformdirs import user_cache_path
-
-            # Not the temporary folder, which is often itself in memory.
-            self._folder = user_cache_path("convolva", ensure_exists=True)
-            self._file = tempfile.TemporaryFile(dir=self._folder, buffering=0)  # noqa: SIM115
+            self._folder, self._file = _unnamed_file()
             self._lock = threading.Lock()
             weakref.finalize(self, self._file.close)
 
@@ -55,7 +54,7 @@ class Rows:
         except OSError as error:
             raise InputError(
                 f"{self._folder}: cannot keep {self.count * self._row_bytes / 1e9:.1f} GB of working data here "
-                f"({error.strerror}). Free some space, or choose a smaller --size"
+                f"({error.strerror}). Free some space, set CONVOLVA_CACHE to another disk, or choose a smaller --size"
             ) from error
 
     def take(self, indices: Sequence[int] | np.ndarray) -> np.ndarray:
@@ -70,3 +69,13 @@ class Rows:
                 if self._file.readinto(rows[position : position + 1].data) != self._row_bytes:
                     raise IndexError(f"row {index} was never written")
         return rows
+
+
+def _unnamed_file() -> tuple[Path, FileIO]:
+    """In the user's cache if it can be written. The temporary folder comes second, being often itself in memory."""
+    folder = Cache("rows", limit=0).folder
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        return folder, tempfile.TemporaryFile(dir=folder, buffering=0)
+    except OSError:
+        return Path(tempfile.gettempdir()), tempfile.TemporaryFile(buffering=0)

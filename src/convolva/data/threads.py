@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
@@ -15,8 +14,9 @@ _MOST_THREADS = 16  # past this they queue for the GIL
 
 def in_threads(work: Callable[[Item], Result], items: Sequence[Item]) -> Iterator[Result]:
     """`map`, on every core. An error or Ctrl-C drops the items that have not started."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    pool = ThreadPoolExecutor(min(cores, _MOST_THREADS))
+    from convolva.kernels.openmp import thread_count
+
+    pool = ThreadPoolExecutor(min(thread_count(), _MOST_THREADS))
     try:
         yield from pool.map(work, items)
     finally:

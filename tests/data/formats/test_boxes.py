@@ -272,7 +272,7 @@ def test_yolo_pictures_of_nothing_differ_from_a_set_without_labels(yolo):
 
 
 def test_yolo_with_broken_yaml_is_refused(yolo):
-    with pytest.raises(InputError, match="data.yaml: this is not valid YAML"):
+    with pytest.raises(InputError, match=r"data.yaml: this is not valid YAML"):
         read(yolo, "data.yaml", "names:\n\t0: dog")
 
 

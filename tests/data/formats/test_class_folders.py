@@ -68,7 +68,7 @@ def test_nothing_is_dropped_in_silence(tmp_path):
     "pictures", ["a.jpg", "train/a.jpg test/a.jpg", "images/a.jpg masks/a.png", "train/images/a.jpg"]
 )
 def test_pictures_without_labels_are_refused(tmp_path, pictures):
-    with pytest.raises(InputError, match="no labels. Put each class in a folder"):
+    with pytest.raises(InputError, match=r"no labels. Put each class in a folder"):
         read_dataset(lay_out(tmp_path, *pictures.split()))
 
 

@@ -44,3 +44,10 @@ def test_faults_are_named(tmp_path, pictures, labels, cause):
         write(tmp_path / "train-labels-idx1-ubyte", labels)
     with pytest.raises(InputError, match=cause):
         read_dataset(tmp_path)
+
+
+def test_two_data_sets_in_one_folder_are_not_mixed(tmp_path):
+    for name in ("digits", "letters"):
+        write(tmp_path / f"{name}-train-images-idx3-ubyte", idx(PICTURES))
+    with pytest.raises(InputError, match="several IDX data sets"):
+        read_dataset(tmp_path)

@@ -37,7 +37,7 @@ def labels(dataset):
         "a.jpg,big café\nb.jpg,007",
         ",id,breed,vet\n0,a,big café,x\n1,b,007,y",
         'Bild,Art\n"/home/me/a.png","big cafe\u0301"\nBild,Art\nb.jpg,007',
-        "file,label\na.jpg,big café\na.jpg,big café\nb.jpg,007\nc.jpg,\ngone.jpg,007",
+        "file,label\na.jpg,big café\na.jpg,big café\nb.jpg,007\nc.jpg,\nd.jpg,NA\ngone.jpg,007",
     ],
 )
 def test_class_tables_as_they_are_saved(read, content):
@@ -99,7 +99,7 @@ def test_tables_named_for_splits_find_their_own_pictures(tmp_path):
 def test_a_namesake_is_never_taken_for_a_missing_or_ambiguous_picture(tmp_path):
     lay_out(tmp_path, "x/1.jpg", "x/2.jpg", "y/1.jpg")
     assert len(read_dataset(write(tmp_path / "t.csv", "file,label\nD:/y/2.jpg,a\nD:/y/1.jpg,a")).samples) == 1
-    with pytest.raises(InputError, match="1.jpg could be .* or "):
+    with pytest.raises(InputError, match=r"1.jpg could be .* or "):
         read_dataset(write(tmp_path / "t.csv", "file,label\n1.jpg,a"))
 
 

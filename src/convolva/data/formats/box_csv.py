@@ -66,8 +66,7 @@ def _read_table(collector: Collector, table: Table) -> None:
         absent = [names[0] for names in _CORNERS.columns if not table.has(*names)]
         raise InputError(f"{table.file}: boxes need the columns xmin, ymin, xmax and ymax; there is no {absent[0]}")
     columns = [table.column(*names) for names in layout.columns]
-    size_columns = [table.column(f"image{side}", f"img{side}", side) for side in ("width", "height")]
-    size_columns = [None if column in columns else column for column in size_columns]
+    size_columns = [None if column in columns else column for column in table.size_columns()]
     label_column = table.column(*LABEL_COLUMNS, "name", "object", "type")
     label_column = None if label_column == table.picture_column else label_column
     flag_column = table.column("difficult", "iscrowd", "ignore")

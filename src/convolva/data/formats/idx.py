@@ -32,6 +32,9 @@ def read(tree: Tree, files: list[Path]) -> Dataset:
     collector = Collector(tree, NAME)
     # Downloads often hold each file twice, packed and unpacked, so a set is known by the start of its name.
     sets = {(tree.split_of(file), _role(file)[0]): file for file in reversed(files)}
+    if len({split for split, _ in sets}) < len(sets):
+        starts = ", ".join(sorted(f"{start}*" for _, start in sets))
+        raise InputError(f"{tree.source} holds several IDX data sets ({starts}); move one to a folder of its own")
     for (split, start), file in sorted(sets.items(), key=lambda item: (item[0][0] != "train", item[1])):
         nearby = sorted(file.parent.iterdir()) + files
         pictures_file, labels_file = (_partner(file, nearby, start, role) for role in ("images", "labels"))

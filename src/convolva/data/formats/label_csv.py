@@ -26,6 +26,7 @@ from convolva.errors import InputError
 
 NAME = "label CSV"
 
+_MISSING = {"", "NA", "N/A", "#N/A", "NaN", "nan", "NULL"}  # as R, Excel, pandas and SQL write an empty cell
 _TICKS = {"true": True, "yes": True, "x": True, "false": False, "no": False, "": False}
 
 
@@ -134,7 +135,7 @@ def _divider(collector: Collector, sources: list[tuple[Table, int]]) -> Callable
 
     def divide(cell: str) -> tuple[str, ...]:
         parts = re.split(f"[{''.join(marks)}]", cell) if marks else [cell]
-        return tuple(sorted({clean(part.strip("[]'\" ") if listed else part) for part in parts} - {""}))
+        return tuple(sorted({clean(part.strip("[]'\" ") if listed else part) for part in parts} - _MISSING))
 
     return divide
 

@@ -73,7 +73,7 @@ def _read_table(collector: Collector, table: Table, landmarks: dict[str, dict[st
         if absent := {"x", "y"} - set(axes):
             raise InputError(f"{table.file}: {name} has no column {name}_{min(absent)}; add it, or rename the other")
     columns = [axes[axis] for axes in landmarks.values() for axis in "xy"]
-    size_columns = [table.column(f"image{side}", f"img{side}", side) for side in ("width", "height")]
+    size_columns = table.size_columns()
     numbers = table.numbers([*size_columns, *columns])
     flags = {name: axes["v"] for name, axes in landmarks.items() if "v" in axes}
     # COCO's 0, 1 and 2 are unlabelled, hidden and visible. Otherwise a flag is false for hidden.

@@ -32,6 +32,7 @@ BLANKS = frozenset({"", "nan", "na", "n/a", "#n/a", "null", "none", "-"})
 
 _LOOK_AHEAD = 50  # rows in which to find the delimiter and the header
 _PICTURE_ENDINGS = tuple(IMAGE_SUFFIXES)
+_SWALLOWED_ROW = re.compile(r"[\r\n].*\.(jpe?g|png|bmp|tiff?|webp)\b", re.IGNORECASE)
 _GROUPED = {mark: re.compile(rf"[-+]?[1-9]\d{{0,2}}(\{mark}\d{{3}})+") for mark in ",."}
 
 
@@ -92,6 +93,10 @@ class Table:
                     row, f"this row has more cells than the header; quote cells that hold {self.delimiter!r}"
                 )
             yield written, self._split(row, split_column) or tree.split_of(self.file), row
+
+    def size_columns(self) -> list[int | None]:
+        """The columns of the picture's width and height."""
+        return [self.column(f"image{side}", f"img{side}", side) for side in ("width", "height")]
 
     def other_cells(self, row: Row, used: Iterable[int | None]) -> dict[str, str]:
         skipped = {*used, self.picture_column}
@@ -170,9 +175,7 @@ def parse_table(file: Path) -> Table:
             f"{file}: this is not a valid CSV file ({error}); look for a quote that is not closed"
         ) from error
     for row in lines:
-        if any(
-            cell.count(delimiter) and re.search(r"\.(jpe?g|png)\W.*[\r\n]", cell, re.IGNORECASE) for cell in row.cells
-        ):
+        if any(delimiter in cell and _SWALLOWED_ROW.search(cell) for cell in row.cells):
             raise InputError(f"{file}, line {row.line}: a quote here is not closed, and swallows the rows after it")
     return Table(file, delimiter, lines, _start(lines[:_LOOK_AHEAD]))
 
@@ -196,20 +199,22 @@ def _rows(text: str, delimiter: str) -> Iterator[Row]:
 
 def _regularity(text: str, delimiter: str) -> tuple[int, int]:
     """How well a delimiter cuts the first rows: into whole file names, and into equally many cells."""
-    rows = list(islice(_rows(text[: 1 << 16], delimiter), _LOOK_AHEAD))
-    widths = Counter(len(row.cells) for row in rows if len(row.cells) > 1)
-    named = sum(column_key(cell) in FILE_COLUMNS for row in rows for cell in row.cells if len(row.cells) > 1)
-    return named + sum(len(row.cells) > 1 and bool(picture_cells(row)) for row in rows), max(widths.values(), default=0)
+    rows = [row for row in islice(_rows(text[: 1 << 16], delimiter), _LOOK_AHEAD) if len(row.cells) > 1]
+    whole = sum(_is_header(row) or bool(picture_cells(row)) for row in rows)
+    return whole, max(Counter(len(row.cells) for row in rows).values(), default=0)
 
 
 def _start(lines: Sequence[Row]) -> int:
     """Where the data starts. A title may stand above the header, and a table of pictures may have no header."""
     first = next((index for index, row in enumerate(lines) if picture_cells(row) and len(row.cells) > 1), len(lines))
     above = [index for index, row in enumerate(lines[:first]) if len(row.cells) > 1]
-    named = [index for index in above if any(column_key(cell) in FILE_COLUMNS for cell in lines[index].cells)]
-    if first < len(lines):
-        return (named or above or [-1])[-1] + 1
-    return (named or above or [-1])[0] + 1
+    named = [index for index in above if _is_header(lines[index])]
+    # Without a file name to show where the data is, later candidates may be data themselves.
+    return (named or above or [-1])[-1 if first < len(lines) else 0] + 1
+
+
+def _is_header(row: Row) -> bool:
+    return any(column_key(cell) in FILE_COLUMNS for cell in row.cells)
 
 
 def picture_cells(row: Row) -> list[int]:

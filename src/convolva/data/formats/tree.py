@@ -89,11 +89,12 @@ class Tree:
                 return [file for file in files if self.split_of(file)]
         return label_files
 
-    def namesakes(self, written: str) -> list[Path]:
-        """The pictures of this file name in any folder, or else of this name with another extension."""
-        name = _key("".join(path_parts(written)[-1:]))
+    def namesakes(self, written: str, folder: str = "") -> list[Path]:
+        """The pictures of this file name, or else with another extension: in folders of one name, or anywhere."""
+        name, folder = _key("".join(path_parts(written)[-1:])), _key(folder)
         stem, _, suffix = name.rpartition(".")
-        return self._by_name.get(name) or self._by_stem.get(stem if f".{suffix}" in IMAGE_SUFFIXES else name, [])
+        stem = stem if f".{suffix}" in IMAGE_SUFFIXES else name
+        return self._by_name.get((folder, name)) or self._by_stem.get((folder, stem), [])
 
     def locate(self, written: str, label_file: Path, split: Split | None = None, label: str = "") -> Path | None:
         """The picture that a label file calls `written`: maybe by another computer's path, or with no extension."""
@@ -103,13 +104,15 @@ class Tree:
         direct = label_file.parent / written.replace("\\", "/")
         if os.path.isfile(direct):  # noqa: PTH113 (unlike Path.is_file, this is false for a name that is too long)
             return direct
-        found = self.namesakes(written)
         split = split or split_mentioned(label_file.stem)
-        # A namesake in another folder is another picture, if the folder that was meant is here too.
+        # A namesake in another folder or split is another picture, if the one that was meant is here too.
         if len(parts) > 1 and _key(parts[-2]) in self._folders:
-            found = [path for path in found if _key(path.parent.name) == _key(parts[-2])]
-        elif split in self._split_folders:
-            found = [path for path in found if self.split_of_folder(path) in (split, None)]
+            found = self.namesakes(written, parts[-2])
+        else:
+            likely = (self.namesakes(written, folder) for folder in (label_file.parent.name, label) if folder)
+            found = next((some for some in likely if some), self.namesakes(written))
+            if split in self._split_folders:
+                found = [path for path in found if self.split_of_folder(path) in (split, None)]
         if len(found) < 2:
             return found[0] if found else None
 
@@ -119,7 +122,6 @@ class Tree:
                 path.name == parts[-1],
                 self.split_of_folder(path) == split,
                 shared_start(label_file.parts, path.parts),
-                _key(path.parent.name) in (_key(label), _key(label_file.parent.name)),
                 "image" in _key(path.parent.name),
             )
 
@@ -132,14 +134,17 @@ class Tree:
 
     @cached_property
     def _by_suffix(self) -> dict[str, list[Path]]:
-        return _index(self.files, lambda path: path.suffix)
+        index = defaultdict(list)
+        for file in self.files:
+            index[file.suffix.lower()].append(file)
+        return index
 
     @cached_property
-    def _by_name(self) -> dict[str, list[Path]]:
+    def _by_name(self) -> dict[tuple[str, str], list[Path]]:
         return _index(self.pictures, lambda path: path.name)
 
     @cached_property
-    def _by_stem(self) -> dict[str, list[Path]]:
+    def _by_stem(self) -> dict[tuple[str, str], list[Path]]:
         return _index(self.pictures, lambda path: path.stem)
 
     @cached_property
@@ -206,8 +211,11 @@ def _key(name: str) -> str:
     return unicodedata.normalize("NFC", name).casefold()
 
 
-def _index(paths: list[Path], key: Callable[[Path], str]) -> dict[str, list[Path]]:
+def _index(pictures: list[Path], name: Callable[[Path], str]) -> dict[tuple[str, str], list[Path]]:
+    """Each picture under its name, both with and without the name of its folder."""
     index = defaultdict(list)
-    for path in paths:
-        index[_key(key(path))].append(path)
-    return dict(index)
+    for path in pictures:
+        key = _key(name(path))
+        for folder in {"", _key("".join(path.parts[-2:-1]))}:
+            index[folder, key].append(path)
+    return index

@@ -73,7 +73,7 @@ def _lists(tree: Tree, annotations: Path) -> Lists:
     """The splits of each name, from the `ImageSets` beside a folder of annotations."""
     if not tree.is_folder:
         return {}
-    sets = [folder for folder in above(annotations).iterdir() if folder.name.lower() == "imagesets" and folder.is_dir()]
+    sets = [folder for folder in above(annotations).glob("[Ii]mage[Ss]ets") if folder.is_dir()]
     files = [file for folder in sets for file in walk(folder) if file.parent.name.lower() in ("main", "imagesets")]
     lists: Lists = {}
     for file in sorted(files, key=lambda file: file.stem.lower() == "trainval"):
