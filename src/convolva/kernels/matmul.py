@@ -21,7 +21,7 @@ class Left(NamedTuple):
     word_step: Index = 1
 
 
-def _multiply_add(total: Value, a: Value, b: Value, paired: bool) -> Value:
+def multiply_add(total: Value, a: Value, b: Value, paired: bool) -> Value:
     if not paired:
         return total + a * b
     # LLVM makes one vpdpwssd of this, or a vpmaddwd and an add.
@@ -65,7 +65,7 @@ def microkernel(
             for start, totals in zip(starts, tile, strict=True):
                 left = start.of(word)[k * a.word_step].spread(e.lanes)
                 for total, weights in zip(totals, right, strict=True):
-                    total.value = _multiply_add(total.value, left, weights, paired)
+                    total.value = multiply_add(total.value, left, weights, paired)
 
         results = []
         for line, start, totals in zip(lines, starts, tile, strict=True):

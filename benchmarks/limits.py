@@ -1,0 +1,87 @@
+"""What this processor can do at best: multiply-adds a second, and bytes a second from memory.
+
+python benchmarks/limits.py
+"""
+
+import math
+from functools import cache
+
+import numpy as np
+from side_by_side import race
+
+from convolva.graph.nodes import Conv
+from convolva.graph.trace import trace
+from convolva.kernels.emit import F32, I32, Emitter, Pointer, Value
+from convolva.kernels.matmul import multiply_add
+from convolva.kernels.memory import allocate, constant
+from convolva.kernels.program import Program, Schedule
+from convolva.kernels.routine import routine
+
+CHAINS = 12
+
+
+@routine
+def spin(e: Emitter, paired: bool, *, x: Pointer, turns: Value) -> None:
+    x = x.of(I32 if paired else F32)
+    totals = [e.variable(x[e.strip(i)]) for i in range(CHAINS)]
+    for turn in e.range(turns):
+        for i, total in enumerate(totals):
+            a, b = (x[e.strip((turn % 2 + j) * e.lanes)] for j in (i % 3, 3 + i // 3))
+            total.value = multiply_add(total.value, a, b, paired)
+    for i, total in enumerate(totals):
+        e.scratch.of(x.element)[e.strip(i * e.lanes)] = total.value
+
+
+@routine
+def stream(e: Emitter, *, x: Pointer, length: Value) -> None:
+    total = e.variable(e.zeros(I32))
+    for k in e.strips(length):
+        total.value |= (x + e.task * length).of(I32)[k]
+    e.scratch.of(I32)[e.strip()] = total.value
+
+
+def _filled(floats):
+    array = allocate(floats)
+    array[:] = np.float32(0.001)
+    return constant(array)
+
+
+def _seconds(s):
+    return race({"": Program(s).run})[""] / 1e3
+
+
+@cache
+def multiply_adds(paired):
+    s, turns = Schedule(), 1 << 20
+    paired = paired and s.isa.paired
+    s.add(spin(paired), s.threads, 256, x=_filled(256), turns=turns)
+    return s.threads * turns * CHAINS * s.isa.lanes * (2 if paired else 1) / _seconds(s)
+
+
+@cache
+def bandwidth():
+    s, length = Schedule(), 1 << 22
+    s.add(stream(), 32, 16, x=_filled(32 * length), length=length)
+    return 32 * length * 4 / _seconds(s)
+
+
+def least_time(network, shape, batch, precision):
+    """Milliseconds that the convolutions need at the least, were everything else free.
+
+    A layer needs its multiply-adds, a quarter of them where F(4x4, 3x3) applies, or one reading of its weights from
+    memory if that takes longer and they are too large for any cache.
+    """
+    graph, paired, total = trace(network, shape), precision == "fast", 0.0
+    for node in (node for node in graph.nodes if isinstance(node.op, Conv)):
+        weights, window = math.prod(graph[node.weights[0]].shape), node.op.window
+        saving = {(3, 3): 4, (5, 5): 25 / 9}.get(window.size, 1) if window.stride == (1, 1) == (node.op.groups, 1) else 1
+        computing = batch * math.prod(node.shape[2:]) * weights / saving / multiply_adds(paired)
+        size = weights * (2 if paired else 4)
+        total += max(computing, size / bandwidth() if size > 16e6 else 0)
+    return total * 1e3
+
+
+if __name__ == "__main__":
+    print(f"float32: {multiply_adds(False) / 1e9:.0f} billion multiply-adds a second")
+    print(f"int16: {multiply_adds(True) / 1e9:.0f} billion multiply-adds a second")
+    print(f"memory: {bandwidth() / 1e9:.0f} GB a second")

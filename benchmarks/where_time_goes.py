@@ -1,0 +1,104 @@
+"""The time of each step of a network, to set against the processor's limits.
+
+python benchmarks/where_time_goes.py resnet50 [--batch 1] [--precision fast] [--train] [--each]
+"""
+
+import argparse
+import time
+from collections import defaultdict
+
+import numpy as np
+import torch
+from side_by_side import heading, race, row
+from subjects import define
+
+import convolva
+from convolva.kernels import program
+from convolva.kernels.emit import I64, Emitter, Pointer
+from convolva.kernels.memory import constant
+from convolva.kernels.routine import routine
+
+
+@routine
+def read_clock(e: Emitter, *, out: Pointer) -> None:
+    out.of(I64)[0] = e.call("@llvm.readcyclecounter", I64)
+
+
+def describe(step_routine, arguments):
+    """The name of the routine and how it was specialised, then the shapes that it ran on."""
+    fixed = [str(x).replace("outputs=", "").replace("taps=", "") for x in step_routine.fixed if "Tiling" in str(x)]
+    name = " ".join([step_routine.body.__name__, *fixed, *(["int16"] if step_routine.fixed[:1] == (True,) else [])])
+    shapes = [f"{key}={value.shape}" for key, value in arguments.items() if hasattr(value, "shape")]
+    return name, " ".join(shapes[:2]) or " ".join(f"{k}={v}" for k, v in arguments.items() if k in ("channels", "total"))
+
+
+def instrument():
+    """Make every step of a schedule read the clock before and after itself."""
+    add, stamps = program.Schedule.add, []
+
+    def add_timed(s, step_routine, tasks, scratch=0, **arguments):
+        ticks = np.zeros(2, np.int64)
+        stamps.append((*describe(step_routine, arguments), ticks))
+        add(s, read_clock(), 1, out=constant(ticks))
+        add(s, step_routine, tasks, scratch, **arguments)
+        add(s, read_clock(), 1, out=constant(ticks) + 2)
+
+    program.Schedule.add = add_timed
+    return stamps
+
+
+def ticks_per_ms():
+    s, ticks = program.Schedule(), np.zeros(1, np.int64)
+    s.add(read_clock(), 1, out=constant(ticks))
+    clock = program.Program(s)
+    clock.run()
+    first, start = ticks.item(), time.perf_counter()
+    time.sleep(0.05)
+    clock.run()
+    return (ticks.item() - first) / (time.perf_counter() - start) / 1e3
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("networks", nargs="+")
+    parser.add_argument("--batch", type=int, default=1)
+    parser.add_argument("--size", type=int, default=224)
+    parser.add_argument("--precision", default="fast")
+    parser.add_argument("--train", action="store_true", help="a forward and a backward pass")
+    parser.add_argument("--each", action="store_true", help="a row for each shape, not only for each routine")
+    options = parser.parse_args()
+    rate, stamps = ticks_per_ms(), instrument()
+    for name in options.networks:
+        fast = convolva.accelerate(define(name).train(options.train), options.precision)
+        x = torch.randn(options.batch, 1 if name == "lenet" else 3, options.size, options.size)
+        samples = []
+
+        def call(fast=fast, x=x):
+            with torch.set_grad_enabled(options.train):
+                y = fast(x)
+            if options.train:
+                fast.zero_grad()
+                y.square().sum().backward()
+
+        stamps.clear()
+        call()
+        for *_, ticks in stamps:
+            ticks[:] = 0  # weights that are packed once do not count
+        for _ in range(3 if options.batch > 1 else 20):
+            call()
+            samples.append([ticks[1] - ticks[0] for *_, ticks in stamps])
+        totals, counts = defaultdict(float), defaultdict(int)
+        for (kind, shapes, _), ticks in zip(stamps, np.median(samples, axis=0), strict=True):
+            key = (kind, shapes if options.each else "")
+            totals[key] += ticks / rate
+            counts[key] += 1
+        whole = race({name: call}, rounds=1)[name]
+        print(f"\n{name}: {whole:.2f} ms a call, {sum(totals.values()):.2f} ms in steps")
+        heading("ms", "Steps", "Routine", "Shapes")
+        for key, ms in totals.items() if options.each else sorted(totals.items(), key=lambda item: -item[1]):
+            if ms > whole / 500:
+                row(f"{ms:.3f}", counts[key], *key)
+
+
+if __name__ == "__main__":
+    main()
