@@ -94,7 +94,7 @@ class Model:
         self.config, self.backend, self.path = config, backend, path
         self.decoder = tasks.decoder_for(config.task)(config)
         self._build = build
-        self._key = _digest(repr((identity, config.task, config.network, config.settings)).encode())
+        self._key = _digest(repr((identity, config.task, config.network, config.names, config.settings)).encode())
         self._forward: Forward | None = None
         self._lock = threading.Lock()
 

@@ -47,10 +47,12 @@ class Lesson:
         """Changes with the labels, the splits, the pictures' sizes or the recipe; not with where the files lie."""
         store, learner = self.pictures.store, self.learner
         digest = hashlib.sha256(repr((learner.config, replace(learner.recipe, reasons={}))).encode())
-        for index in [*self.pictures.train, *self.pictures.val]:
-            sample = store.samples[index]
-            facts = Path(sample.name).name, sample.labels, sample.boxes, sample.points, store.placements[index]
-            digest.update(repr(facts).encode())
+        for split in (self.pictures.train, self.pictures.val):
+            digest.update(split.astype(np.int64))
+        for sample, placement in zip(store.samples, store.placements, strict=True):
+            digest.update(
+                repr((sample.labels, sample.boxes, sample.points, placement.width, placement.height)).encode()
+            )
         return digest.hexdigest()
 
 

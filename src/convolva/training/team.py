@@ -22,7 +22,11 @@ class Team:
         return self.rank == 0
 
     def wrap(self, module: nn.Module) -> nn.Module:
-        return nn.parallel.DistributedDataParallel(module) if self.size > 1 else module
+        if self.size == 1:
+            return module
+        on_nccl = next(module.parameters()).is_cuda and distributed.is_nccl_available()
+        group = distributed.new_group(backend="nccl") if on_nccl else None
+        return nn.parallel.DistributedDataParallel(module, process_group=group)
 
     def total(self, values: Sequence[float]) -> list[float]:
         """Each value summed over the team."""
@@ -55,10 +59,10 @@ def assembled() -> Iterator[Team]:
         return
     ours = not distributed.is_initialized()
     if ours:
-        nccl = torch.cuda.is_available() and distributed.is_nccl_available()
-        distributed.init_process_group("cpu:gloo,cuda:nccl" if nccl else "gloo")
+        distributed.init_process_group("gloo")
     try:
         yield Team(distributed.get_rank(), distributed.get_world_size())
+        distributed.barrier()  # a thread of gloo's that still holds a tensor when Python exits would abort it
     finally:
         if ours:
             distributed.destroy_process_group()
