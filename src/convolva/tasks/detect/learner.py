@@ -55,7 +55,7 @@ class DetectLearner(Learner):
         small, large = small * max(size), np.percentile(shares, 95) * max(size)
         recipe = starting_recipe(dataset, asked, size=size, effort=360, loss="focal", augmentation=AUGMENTATION)
         settings = {
-            "strides": [stride for stride, used in {4: small < 12, 8: True, 16: True, 32: large > 160}.items() if used],
+            "strides": [stride for stride, used in {4: small < 12, 8: True, 16: True, 32: large > 128}.items() if used],
             "width": 64 if len(dataset.names) <= 10 else 128,
             "overlap": 0.55,
             "limit": max(300, 2 * max(len(sample.boxes) for sample in dataset.samples)),

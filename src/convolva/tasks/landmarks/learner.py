@@ -52,7 +52,7 @@ class LandmarksLearner(Learner):
 
         found = symmetry(points, dataset.mirror)
         augmentation = replace(AUGMENTATION, **asdict(found))
-        recipe = starting_recipe(dataset, asked, size=size, effort=600, loss="heatmap", augmentation=augmentation)
+        recipe = starting_recipe(dataset, asked, size=size, effort=700, loss="heatmap", augmentation=augmentation)
         used = {4: subject < 48, 8: True, 16: True, 32: subject > 128}
         settings = {
             "loss": recipe.loss,
