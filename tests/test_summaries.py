@@ -95,6 +95,37 @@ def test_receptive_fields_are_the_extent_of_the_gradient(name, height, width):
     assert measured == [min(pixels, height) for pixels in claimed]
 
 
+@pytest.mark.parametrize(
+    "layer",
+    [
+        nn.ConvTranspose2d(1, 1, (4, 2), stride=2),
+        nn.ConvTranspose2d(1, 1, 3, dilation=(2, 3)),
+        nn.Upsample(scale_factor=2),
+        nn.Upsample(scale_factor=2, mode="bilinear"),
+        nn.Upsample(scale_factor=2, mode="bicubic"),
+        nn.AvgPool2d((3, 2), divisor_override=1),
+        nn.Conv2d(1, 1, 5, padding=2, padding_mode="reflect"),
+        nn.Sequential(nn.PixelUnshuffle(2), nn.Conv2d(4, 1, 1)),
+        nn.AdaptiveAvgPool2d(7),
+    ],
+    ids=lambda layer: type(layer).__name__,
+)
+def test_receptive_fields_through_other_layers(layer):
+    net = nn.Sequential(nn.Conv2d(1, 1, 3), layer, nn.Conv2d(1, 1, 3))
+    reached = torch.autograd.functional.jacobian(net, torch.ones(1, 1, 30, 30), vectorize=True)[0, 0, :, :, 0, 0] != 0
+    measured = [int(reached.any(other).sum(2).max()) for other in (3, 2)]
+    assert list(summary(net, (1, 30, 30)).layers[-1].receptive_field) == measured
+
+
+def test_a_dilated_pool_reaches_further():
+    assert summary(nn.MaxPool2d(3, 1, dilation=(2, 3)), (1, 9, 9)).layers[-1].receptive_field == (5, 7)
+
+
+def test_a_field_that_covers_everything_stops_growing():
+    assert field("se, conv 1 3 stride=2, se, conv 1 3", (1, 20, 30)) == (20, 30)
+    assert summary("timm:test_vit").layers[-1].receptive_field == (160, 160)
+
+
 NOT_OURS = """
     densenet121 regnety_002 efficientnet_b0 tf_efficientnetv2_b0 resnext50_32x4d convnext_atto inception_v4 xception41
     ghostnet_100 mnasnet_100 repvgg_a0 dla34 dpn68 res2net50_26w_4s resnest14d cspdarknet53 ese_vovnet19b_dw

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fractions import Fraction
+from typing import Any
 
 from convolva.graph.nodes import Activate, Conv, Foreign, Graph, Input, Node, Pool, Upsample, Weight
 from convolva.kernels.images import Window
@@ -26,9 +27,10 @@ class _Field:
 
     size: Fraction = Fraction(1)
     jump: Fraction = Fraction(1)
+    whole: bool = False  # every unit sees the whole input already, as after squeeze-and-excitation
 
     def through(self, reach: int, stride: Fraction | int) -> _Field:
-        return _Field(self.size + (reach - 1) * self.jump, self.jump * stride)
+        return _Field(self.size if self.whole else self.size + (reach - 1) * self.jump, self.jump * stride, self.whole)
 
 
 def kind(node: Node) -> str:
@@ -59,17 +61,47 @@ def _macs(graph: Graph, node: Node) -> int:
 def _field(graph: Graph, node: Node, axis: int, fields: dict[int, tuple[_Field, ...]]) -> _Field:
     seen = [(graph[i], fields[i][axis]) for i in node.inputs if i in fields]
     source, first = max(seen, key=lambda pair: math.prod(pair[0].shape[2:]))  # a gate's map, not its factors
-    widest = _Field(max(field.size for _, field in seen), first.jump)
+    widest = _Field(max(field.size for _, field in seen), first.jump, any(field.whole for _, field in seen))
     if isinstance(node.op, Conv | Pool) and isinstance(window := node.op.window, Window):
         return widest.through(window.reach[axis], window.stride[axis])
+    if "attention" in kind(node):
+        return _Field(max(widest.size, Fraction(graph[0].image[2 + axis])), widest.jump, whole=True)
     if len(source.shape) != 4 or len(node.shape) not in (2, 4):
         return widest
     before, after = source.image[2 + axis], node.image[2 + axis]
-    if isinstance(node.op, Pool) or after == 1:
+    if isinstance(node.op, Foreign) and (step := _foreign_step(node.op, axis, Fraction(before, after))):
+        return widest.through(*step)
+    if isinstance(node.op, Pool) or after == 1 < before:
         reach = max(-(-(i + 1) * before // after) - i * before // after for i in range(after))
-        return widest.through(reach, Fraction(before, after))
-    resamples = isinstance(node.op, Upsample) or kind(node) in ("interpolate", "conv_transpose2d", "pixel_shuffle")
-    return widest.through(1, Fraction(before, after)) if resamples else widest
+        pooled = widest.through(reach, Fraction(before, after))
+        return replace(pooled, whole=pooled.whole or after == 1)
+    return widest.through(1, Fraction(before, after)) if isinstance(node.op, Upsample) else widest
+
+
+def _foreign_step(op: Foreign, axis: int, shrinkage: Fraction) -> tuple[int, Fraction | int] | None:
+    """The reach and stride of an operation that PyTorch runs, if it slides or resamples."""
+    positional, keywords = op.arguments
+
+    def setting(position: int, name: str, default: Any) -> Any:
+        value = (positional[position] if position < len(positional) else keywords.get(name)) or default
+        return value[-2:][axis % len(value)] if isinstance(value, tuple | list) else value
+
+    match op.name:
+        case "conv2d":
+            return (setting(1, "weight", 1) - 1) * setting(5, "dilation", 1) + 1, setting(3, "stride", 1)
+        case "conv_transpose2d":
+            stride, dilation = setting(3, "stride", 1), setting(7, "dilation", 1)
+            period = math.lcm(stride, dilation)  # only taps this far apart reach the same output
+            return (setting(1, "weight", 1) - 1) * dilation // period * period // stride + 1, Fraction(1, stride)
+        case "max_pool2d" | "max_pool2d_with_indices" | "avg_pool2d":
+            size, dilation = setting(1, "kernel_size", 1), setting(4, "dilation", 1) if "max" in op.name else 1
+            return (size - 1) * dilation + 1, setting(2, "stride", size)
+        case "interpolate":
+            reaches = {"bilinear": 2, "bicubic": 4, "area": math.ceil(shrinkage)}
+            return reaches.get(setting(3, "mode", ""), 1), shrinkage
+        case "pixel_shuffle" | "pixel_unshuffle":
+            return math.ceil(shrinkage), shrinkage
+    return None
 
 
 def costs(graph: Graph) -> list[Cost]:

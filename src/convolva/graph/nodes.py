@@ -107,6 +107,7 @@ class Foreign:
     uses: tuple[Use, ...]
     has_effect: bool = False
     macs: int = 0
+    arguments: tuple[Any, Any] = field(default=((), None), compare=False)  # and keywords, with shapes for tensors
 
 
 Op = Input | Weight | Conv | BatchNorm | LayerNorm | Scale | Activate | Add | Gate | Pool | Upsample | Concat | Foreign

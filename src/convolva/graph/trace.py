@@ -238,7 +238,8 @@ class Tracer(TorchFunctionMode):
 
         first = twins[0] if any(written) else results[0]
         call = partial(_replay, function, template, structure, any(written))
-        op = Foreign(name, call, uses, macs=_foreign_macs(name, twins, first))
+        arguments = pytree.tree_unflatten([tuple(x.shape) if isinstance(x, Tensor) else x for x in leaves], structure)
+        op = Foreign(name, call, uses, macs=_foreign_macs(name, twins, first), arguments=arguments)
         whole = self._append(op, first.shape, [use.node for use in uses])
         if any(written):
             if first.shape != tensors[0].shape:
