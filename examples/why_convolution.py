@@ -60,7 +60,7 @@ def draw(figure, outcome):
     results, samples = outcome
     panels = figure.subplot_mosaic([[name, "bars", "lines"] for name in samples], width_ratios=[1, 4, 4])
     for name, sample in samples.items():
-        panels[name].imshow(sample[0, 0], cmap="gray_r")
+        panels[name].imshow(sample[0, 0].numpy(), cmap="gray_r")
         panels[name].set(ylabel=name, xticks=[], yticks=[])
     for offset, (name, result) in zip((-0.2, 0.2), results.items(), strict=True):
         bars = panels["bars"].bar([offset, 1 + offset], [100 * result["ordinary"], 100 * result["shuffled"]], 0.4)

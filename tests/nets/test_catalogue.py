@@ -1,4 +1,5 @@
 import os
+import socket
 import subprocess
 import sys
 
@@ -25,7 +26,8 @@ def test_imagenets_names_are_torchvisions():
 
 
 def python(script, **environment):
-    return subprocess.check_output([sys.executable, "-c", script], text=True, env=os.environ | environment)
+    command = [sys.executable, "-c", script]
+    return subprocess.check_output(command, text=True, env=os.environ | environment, stderr=subprocess.STDOUT)
 
 
 def test_records_and_names_need_no_torch():
@@ -43,5 +45,9 @@ try:
 except InputError as error:
     print(error, sorted({"timm", "torchvision", "torch._dynamo"} & set(sys.modules)))
 """
-    printed = python(script, HF_HUB_OFFLINE="1", HF_HUB_CACHE=str(tmp_path))
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        hub = f"http://127.0.0.1:{closed.getsockname()[1]}"
+        printed = python(script, HF_ENDPOINT=hub, HF_HUB_CACHE=str(tmp_path), no_proxy="127.0.0.1")
+    assert printed.count("\n") == 1
     assert "timm/resnet18.tv_in1k" in printed and "--weights FILE" in printed and printed.endswith("[]\n")

@@ -103,6 +103,7 @@ def test_the_classifier_follows_the_classes():
         ("separable 8 4x4", "odd size"),
         ("relu repeat=999999", "limit of 2,000 layers"),
         ("dense " + "9" * 5000, "to 1,000,000"),
+        ("conv 1000000, conv 1000000 1000000 same", "more weights than can be counted"),
         (", ,", "no layers"),
     ],
     ids=lambda text: text[:24],

@@ -10,6 +10,7 @@ from torch import nn
 from convolva import nets
 from convolva.errors import InputError
 from convolva.nets.loading import load
+from convolva.tasks.network import DenseHead, TaskNetwork
 
 
 def scrambled(module):
@@ -100,6 +101,19 @@ def test_our_own_files(name, tmp_path):
     loaded = nets.create(name, size=64, weights=tmp_path / "weights.bin")
     (tmp_path / "weights.bin").write_bytes(b"")
     assert_same_logits(loaded, saved)
+
+
+def test_the_weights_of_a_trained_classifier(tmp_path):
+    net = nets.create("lenet", classes=3, channels=3, size=64)
+    trained = TaskNetwork(net.stages, DenseHead(1, net.pool, net.classifier))
+    save_file(trained.state_dict(), tmp_path / "weights.safetensors")
+    assert_same_logits(nets.create("lenet", channels=3, size=64, weights=tmp_path / "weights.safetensors"), trained)
+
+
+def test_torchvisions_inception_with_its_auxiliary_head(tmp_path):
+    theirs = torchvision.models.inception_v3(num_classes=4, init_weights=False)
+    torch.save(theirs.state_dict(), tmp_path / "inception.pth")
+    assert_same_logits(nets.create("inception_v3", size=75, weights=tmp_path / "inception.pth"), theirs, size=75)
 
 
 @pytest.mark.parametrize("name", ["resnet34", "lenet", "timm:resnet10t"])

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import pickle
+import re
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -14,6 +15,7 @@ from convolva.errors import InputError
 from convolva.nets.catalogue import Weights
 
 _FILE = "model.safetensors"
+_WRAPPERS = r"^(module\.|_orig_mod\.|model\.)+"  # what DataParallel, torch.compile and trainers put before a name
 
 
 def fetch(weights: Weights) -> Path:
@@ -24,9 +26,11 @@ def fetch(weights: Weights) -> Path:
     if isinstance(cached, str):
         return Path(cached)
 
-    from huggingface_hub import hf_hub_download
+    from huggingface_hub import get_hf_file_metadata, hf_hub_download, hf_hub_url
 
     try:
+        # Without a network this fails at once, where a download would log its retries for half a minute.
+        get_hf_file_metadata(hf_hub_url(weights.source, _FILE))
         return Path(hf_hub_download(weights.source, _FILE))
     except Exception as error:  # the hub lets its HTTP client's errors through, and they share no other base
         raise InputError(
@@ -53,10 +57,13 @@ def read_tensors(path: Path) -> dict[str, Tensor]:
             f"{path} is damaged, or holds more than weights. Give a safetensors file, or a file "
             "written by torch.save(model.state_dict(), FILE)."
         ) from error
-    # A training checkpoint keeps the weights under a key, and DataParallel puts `module.` before each name.
+    # A training checkpoint keeps the weights under a key.
     for key in ("state_dict", "model_state_dict", "model"):
         if isinstance(content, Mapping) and isinstance(content.get(key), Mapping):
             content = content[key]
     if not isinstance(content, Mapping) or not content or not all(isinstance(v, Tensor) for v in content.values()):
         raise InputError(f"{path} is not a state dict. Save one with torch.save(model.state_dict(), FILE).")
-    return {str(name).removeprefix("module."): tensor for name, tensor in content.items()}
+    tensors = {re.sub(_WRAPPERS, "", str(name)): tensor for name, tensor in content.items()}
+    if "head.dense.weight" in tensors:  # from the folder of a classifier
+        return {name.replace("head.dense.", "classifier.").removeprefix("head."): t for name, t in tensors.items()}
+    return tensors

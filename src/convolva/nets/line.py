@@ -90,7 +90,10 @@ def _layers(line: str, shape: AnyShape) -> list[_Layer]:
                     f"is reached by a vector of {shape[0]} and needs a map of channels x height x width. "
                     "Move it before the first gap, flatten or dense"
                 )
-            module, shape = kind.build(phrase, shape)
+            try:
+                module, shape = kind.build(phrase, shape)
+            except (RuntimeError, TypeError) as error:  # a size beyond 64 bits
+                raise phrase.error(f"is reached by {_text(shape)} and has more weights than can be counted") from error
             phrase.finish(kind.usage)
             uses[word] += 1
             layers.append(_Layer(word, f"{word}{'_' * word[-1].isdigit()}{uses[word]}", module, shape))
