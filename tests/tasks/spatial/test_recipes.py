@@ -2,9 +2,11 @@ import json
 from dataclasses import replace
 
 import pytest
-from spatial_cases import config, dataset, sample
+import torch
+from spatial_cases import blank_maps, config, dataset, sample
 
 from convolva import tasks
+from convolva.data.resize import Resize
 from convolva.errors import InputError
 
 
@@ -23,6 +25,12 @@ def test_small_objects_get_a_larger_input_and_finer_maps(task):
     assert min(small.settings["strides"]) < min(large.settings["strides"])
     assert 32 in large.settings["strides"]
     assert json.loads(json.dumps(small.settings)) == small.settings
+
+
+def test_objects_too_small_for_any_input_get_advice():
+    recipe = propose("detect", with_squares(12, (3000, 4000)))
+    assert recipe.size == (768, 1024)
+    assert "tiles" in recipe.reasons["size"]
 
 
 def test_a_rare_small_class_sets_the_size():
@@ -68,3 +76,12 @@ def test_labels_without_boxes_are_refused():
 def test_a_network_without_maps_is_refused():
     with pytest.raises(InputError, match="no feature maps"):
         tasks.learner_for("detect").build(replace(config("detect"), network="flatten, dense 8, relu, dense 2"))
+
+
+@pytest.mark.parametrize("network", ["lenet", "alexnet", "mobilenet_v2"])
+def test_any_backbone_carries_a_pyramid(network):
+    """AlexNet's maps do not halve evenly, and LeNet has none as coarse as those asked for."""
+    settled = replace(config("detect", strides=[8, 16, 32]), network=network, resize=Resize(96, 128, "letterbox"))
+    maps = blank_maps(settled, 1)
+    assert {one.shape[1] for one in maps[::2]} == {2}
+    assert tasks.decoder_for("detect")(settled).decode(torch, maps)["boxes"].shape == (1, 20, 4)

@@ -31,11 +31,10 @@ def trained(request, tmp_path_factory):
 def test_it_beats_the_trivial_guess_on_unseen_pictures(trained):
     task, demo, _, model = trained
     evaluation = model.evaluate(demo.data)
-    name, score = next(iter(evaluation.metrics.items()))
-    guess, (low, high) = evaluation.guess_metrics[name], evaluation.intervals[name]
+    name = {"localize": "iou", "landmarks": "pck", "detect": "mAP50"}[task]
+    low, high = evaluation.intervals[name]
     assert (evaluation.split, evaluation.images) == ("test", 16)
-    assert low <= score <= high
-    assert score < guess / 2 if task == "landmarks" else score > guess + 0.1
+    assert evaluation.guess_metrics[name] + 0.05 < low <= evaluation.metrics[name] <= high
 
 
 def test_predict_prints_json_and_draws(trained, tmp_path):

@@ -28,7 +28,9 @@ if TYPE_CHECKING:
     from convolva.tasks.network import Head
     from convolva.tasks.recipe import Recipe
 
-SMALL = 28  # pixels across that the input gives a small object, if it can
+SMALL = 28  # pixels across that the input gives a small object, if it can within the usual limit
+TINY = 10  # pixels across, for which it goes past that
+LEAST, USUAL_LIMIT, LIMIT = 288, 640, 1024
 FIRST_SCORE = 0.01  # of every cell, since nearly all are background
 AUGMENTATION = Augmentation(
     mirror=True,
@@ -51,7 +53,8 @@ class DetectLearner(Learner):
         labels, shares = measured.objects()
         # mAP weighs a rare class like a common one, so the smallest class counts however few its objects are.
         small = min(np.percentile(shares, 20), *(np.median(shares[labels == label]) for label in set(labels)))
-        size = measured.shape(asked.get("size") or measured.longer_side(SMALL / small, 288, 640))
+        needed = max(min(SMALL / small, USUAL_LIMIT), TINY / small)
+        size = measured.shape(asked.get("size") or measured.longer_side(needed, LEAST, LIMIT))
         small, large = small * max(size), np.percentile(shares, 95) * max(size)
         recipe = starting_recipe(dataset, asked, size=size, effort=360, loss="focal", augmentation=AUGMENTATION)
         settings = {
@@ -61,6 +64,8 @@ class DetectLearner(Learner):
             "limit": max(300, 2 * max(len(sample.boxes) for sample in dataset.samples)),
         }
         reasons = {"size": f"small objects are then {small:.0f} pixels across, large ones {large:.0f}"}
+        if round(small) < TINY:
+            reasons["size"] += "; a larger --size, or pictures cut into tiles, would find more of them"
         return replace(recipe, settings=settings, reasons={**recipe.reasons, **reasons})
 
     @staticmethod

@@ -49,6 +49,13 @@ def softmax(xp: ModuleType, logits: Array) -> tuple[Array, Array]:
     return weights / total[..., None], top + xp.log(total)
 
 
+def glow(logits: np.ndarray) -> np.ndarray:
+    """Heat maps (pictures, things, rows, columns) as one, in which each peak is as bright as its thing is likely."""
+    belief, presence = softmax(np, logits.reshape(*logits.shape[:2], -1))
+    brightness = belief / belief.max(-1, keepdims=True) * sigmoid(np, presence)[..., None]
+    return brightness.reshape(logits.shape).max(1)
+
+
 def at_peak(xp: ModuleType, heat: Array, values: Array) -> Array:
     """The row of `values` (..., cells, k) at the cell where `heat` (..., cells) is highest, as (..., 1, k)."""
     peak = xp.arange(heat.shape[-1], device=heat.device) == xp.argmax(heat, -1)[..., None]

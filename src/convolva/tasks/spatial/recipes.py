@@ -14,7 +14,7 @@ from convolva.data.images import UnreadableImage, read_header
 from convolva.data.records import counted
 from convolva.errors import InputError
 from convolva.tasks.recipe import Recipe
-from convolva.tasks.spatial.boxes import corners
+from convolva.tasks.spatial.boxes import area, corners
 
 if TYPE_CHECKING:
     from convolva.data.augment import Augmentation
@@ -48,12 +48,9 @@ class Measured:
 
     def objects(self) -> tuple[np.ndarray, np.ndarray]:
         """The class of each box, and the root of its area as a share of its picture's longer side."""
-        labels, shares = [], []
-        for sample, size in zip(self.samples, self.sizes, strict=True):
-            boxes = corners([box for box in sample.boxes if not box.ignore])
-            labels += sample.classes
-            shares += list(np.sqrt((boxes[:, 2:] - boxes[:, :2]).prod(1)) / size.max())
-        return np.array(labels), np.array(shares)
+        pictures = zip(self.samples, self.sizes.max(1), strict=True)
+        boxes = np.concatenate([corners([box for box in one.boxes if not box.ignore]) / side for one, side in pictures])
+        return np.array([label for one in self.samples for label in one.classes]), np.sqrt(area(boxes))
 
     def longer_side(self, needed: float, least: int, most: int) -> int:
         """As near to `needed` as the limits allow. Pictures gain from being enlarged, but only up to a point."""
