@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from convolva.backend import Backend
+from convolva.backend import Backend, Forward
 from convolva.console import progress
 from convolva.inference import batch_size, in_batches
 from convolva.tasks.decoder import Predictions
@@ -30,7 +30,10 @@ class SolvedHead:
 
 def solve_head(lesson: Lesson, head: DenseHead, judge: Judge, backend: Backend, show: bool) -> SolvedHead:
     train, val = lesson.pictures.train, lesson.pictures.val
-    examples = _features(Pictures(lesson, np.concatenate([train, val]), backend), head, show)
+    forward = backend.forward(lambda: nn.Sequential(lesson.network.stages, head.pool), lesson.learner.config)
+    examples = examples_of(
+        Pictures(lesson, np.concatenate([train, val]), backend), forward, head.dense.in_features, show
+    )
     solver = DenseSolver(examples, len(train), head.dense.out_features, lesson.learner.loss)
     solution = solver.choose()
     solver.install(solution, head.dense)
@@ -48,10 +51,10 @@ def solve_head(lesson: Lesson, head: DenseHead, judge: Judge, backend: Backend, 
     )
 
 
-def _features(pictures: Pictures, head: DenseHead, show: bool) -> Examples:
+def examples_of(pictures: Pictures, forward: Forward, width: int, show: bool) -> Examples:
+    """The `width` features that `forward` makes of each picture, with its targets."""
     config, backend = pictures.lesson.learner.config, pictures.backend
-    forward = backend.forward(lambda: nn.Sequential(pictures.lesson.network.stages, head.pool), config)
-    features = np.empty((len(pictures), head.dense.in_features), np.float32)
+    features = np.empty((len(pictures), width), np.float32)
 
     def work(positions: list[int], threads: int | None) -> tuple[int, dict[str, np.ndarray]]:
         pixels, targets = pictures.draw(positions)

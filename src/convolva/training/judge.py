@@ -50,10 +50,11 @@ class Judge:
 
     def figures(self, loss: float, predictions: Predictions) -> dict[str, float]:
         """The loss, then the headline metric, then any others. A loss that is not finite comes alone."""
-        if not math.isfinite(loss):
-            return {"loss": loss}
+        return {"loss": loss} | (self.metrics(predictions) if math.isfinite(loss) else {})
+
+    def metrics(self, predictions: Predictions) -> dict[str, float]:
         metrics = self._scorer.metrics(predictions, self._lesson.samples(self._lesson.judged))
-        return {"loss": loss} | {name: float(value) for name, value in metrics.items()}
+        return {name: float(value) for name, value in metrics.items()}
 
     def better(self, new: Epoch, old: Epoch) -> bool:
         """By the headline metric, and in a tie by the loss."""

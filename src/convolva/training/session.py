@@ -29,9 +29,11 @@ from convolva.training.history import METRICS, Epoch, as_csv
 from convolva.training.judge import Judge
 from convolva.training.lesson import Lesson
 from convolva.training.loop import Length, Loop
+from convolva.training.mirroring import TOLERATED, mirror_cost
 from convolva.training.stepper import Stepper
 from convolva.training.team import Team
 
+WORTH_REFITTING = 0.1  # validation pictures for each training picture
 CACHE_LIMIT = 8 << 30  # bytes of frozen stages' output, beyond which they are run again at every step
 
 
@@ -81,10 +83,16 @@ class Session:
             outcome = Outcome([first], first, solved.validation)
         else:
             outcome = self._tune(first)
-        if solved.refit and outcome.best and outcome.best.number == 0:
-            solved.refit()
-            return replace(outcome, refitted=True)
-        return outcome
+        if not solved.refit or not outcome.best or outcome.diverged:
+            return outcome
+        if outcome.best.number:
+            # Tuning never saw the validation pictures. Where they are many, the head at least should.
+            if len(self.lesson.pictures.val) < WORTH_REFITTING * len(self.lesson.pictures.train):
+                return outcome
+            solved = solve_head(self.lesson, head, self.judge, self.backend, self.show)
+        assert solved.refit
+        solved.refit()
+        return replace(outcome, validation=solved.validation, refitted=True)
 
     def _revise(self, head: Mapping[str, float]) -> None:
         head = json.loads(self.team.share(json.dumps(head).encode()))  # so that the whole team makes one choice
@@ -96,6 +104,7 @@ class Session:
             raise InputError(f"Training needs {2 * self.team.size} pictures or more, and there are fewer. Add some.")
         epochs = self._asked.get("epochs") if minutes else self._learner.recipe.epochs
         frozen = self._frozen_stages()
+        self._check_mirroring()
         self.say(describe_training(self._learner.recipe, {"epochs": epochs, "minutes": minutes}))
         stepper, feed = self._stepper_and_feed(frozen, epochs)
         length = Length(epochs, minutes and 60 * minutes, 2 * len(self.lesson.judged) + len(pictures.test))
@@ -113,6 +122,15 @@ class Session:
             return Outcome(history, None, None, diverged=diverged)
         _, validation = self.judge.predict(stepper.begin_judging())
         return Outcome(history, history[best], validation, diverged=diverged)
+
+    def _check_mirroring(self) -> None:
+        recipe, classifies = self._learner.recipe, isinstance(self._network.head, DenseHead)
+        if not classifies or not recipe.augmentation.mirror or "flip" in self._asked:
+            return
+        (cost,) = self.team.total([mirror_cost(self.lesson, self.judge, self.backend) if self.team.leads else 0])
+        if cost > TOLERATED:
+            why = f"left and right matter: a simple classifier loses {100 * cost:.0f} points on mirror images"
+            self._learner.recipe = recipe.but(why, augmentation=replace(recipe.augmentation, mirror=False))
 
     def _frozen_stages(self) -> int:
         recipe, stages = self._learner.recipe, len(self._network.stages)

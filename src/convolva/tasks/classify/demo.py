@@ -21,4 +21,4 @@ def write(folder: Path) -> Demo:
         Image.fromarray(pixels).resize((28, 28), Image.Resampling.BICUBIC).save(path)
         if split == "test":
             unseen[digit] = path
-    return Demo(folder, tuple(sorted(unseen.values())), {"model": "lenet", "epochs": 20, "flip": False})
+    return Demo(folder, tuple(sorted(unseen.values())), {"model": "lenet", "epochs": 20})

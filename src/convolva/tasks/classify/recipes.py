@@ -125,7 +125,7 @@ def _from_scratch(count: int, survey: Survey, asked: Mapping[str, Any]) -> Recip
         size=size,
         fit="stretch",
         transfer="none",
-        epochs=int(np.clip(round(8 * (60_000 / count) ** 0.4), 8, 60)),
+        epochs=int(np.clip(round(10 * (60_000 / count) ** 0.4), 8, 60)),
         batch=128 if max(size) <= TINY and count >= PLENTY else 32,
         loss="cross-entropy",
         weight_decay=0.05,
