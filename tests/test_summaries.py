@@ -6,7 +6,7 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import FlopCounterMode
 
-from convolva import nets, summary
+from convolva import accelerate, nets, summary
 from convolva.errors import InputError
 from convolva.nets.factory import as_defined
 
@@ -188,6 +188,11 @@ def test_the_module_is_left_as_it_was():
     assert summary(net, (3, 64, 64)).layers[-1].output == (1000, 1, 1)
     assert net.training and not net.conv1.training
     torch.testing.assert_close(net.state_dict(), before, rtol=0, atol=0)
+
+
+def test_an_accelerated_module_is_its_original():
+    net = Twice()
+    assert summary(accelerate(net), (2, 5, 5)) == summary(net, (2, 5, 5))
 
 
 def test_names_stay_text_in_a_notebook():

@@ -64,11 +64,12 @@ def _number(cell: str) -> float:
     return value
 
 
-def to_picture(values: np.ndarray, kernel: np.ndarray) -> tuple[np.ndarray, str]:
+def to_picture(values: np.ndarray, kernel: np.ndarray, margin: int = 0) -> tuple[np.ndarray, str]:
     """The bytes that show what `kernel` made of a picture, and a sentence on how to read them. Overwrites `values`.
 
     A kernel with a positive sum makes another picture, which keeps its brightness. Any other measures differences,
-    whose sign matters: zero is mid-grey, and the strongest response is white or black.
+    whose sign matters: zero is mid-grey, and the strongest response is white or black. That leaves out a `margin`
+    of pixels, where zero padding draws an edge that would dim every real one.
     """
     total = float(kernel.sum())
     # Typed decimals, such as 0.33 0.33 0.33 against -1, only nearly cancel.
@@ -76,8 +77,9 @@ def to_picture(values: np.ndarray, kernel: np.ndarray) -> tuple[np.ndarray, str]
         scale, zero = 1 / total, 0
         legend = "" if np.isclose(total, 1) else f"Divided by the kernel's sum, {total:g}, to keep the brightness."
     else:
+        inner = values[margin:-margin, margin:-margin] if 0 < 2 * margin < min(values.shape[:2]) else values
         # The floor keeps rounding errors in a flat picture from being stretched into a pattern.
-        peak = max(float(values.max()), -float(values.min()), float(np.abs(kernel).max())) or 1.0
+        peak = max(float(inner.max()), -float(inner.min()), float(np.abs(kernel).max())) or 1.0
         scale, zero = (MID_GREY - 1) / peak, MID_GREY
         legend = f"Mid-grey is 0, white is +{peak:.4g} and black is -{peak:.4g}."
     values *= scale

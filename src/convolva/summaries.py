@@ -11,6 +11,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from convolva.engine.accelerated import Accelerated
 from convolva.errors import InputError
 from convolva.graph.costs import Cost, costs
 from convolva.graph.trace import Untraceable, trace
@@ -89,6 +90,7 @@ def summary(network: nn.Module | str, shape: Sequence[int] | None = None) -> Sum
         )
     channels, height, width = map(int, shape)
     module = as_defined(network, (channels, height, width)) if isinstance(network, str) else network
+    module = module.original if isinstance(module, Accelerated) else module
     try:
         with evaluating(module):
             layers = costs(trace(module, (channels, height, width)))

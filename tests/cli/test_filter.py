@@ -37,6 +37,11 @@ def test_the_sign_of_an_edge_survives(stripe, kernel):
     assert row.tolist() == [128] * 4 + [1, 1] + [128] * 4 + [255, 255] + [128] * 4
 
 
+def test_the_edge_that_padding_draws_does_not_dim_the_real_ones(tmp_path):
+    Image.fromarray(np.tile(np.array([240] * 4 + [230] * 4, np.uint8), (8, 1))).save(tmp_path / "faint.png")
+    assert filtered(tmp_path / "faint.png", "vertical")[4].tolist() == [0, 128, 128, 255, 255, 128, 128, 255]
+
+
 def test_a_flat_picture_has_no_edges(tmp_path):
     Image.new("RGB", (9, 9), (201, 77, 13)).save(tmp_path / "flat.png")
     assert (filtered(tmp_path / "flat.png", "0.1 0.2 -0.3", "--padding", "valid") == 128).all()

@@ -23,6 +23,7 @@ def filter(
 ) -> None:
     """Slide a kernel over a picture. Signed results show zero as mid-grey."""
     import io
+    import math
 
     import numpy as np
     from PIL import Image
@@ -42,7 +43,8 @@ def filter(
     if out.suffix.lower() == ".npy":
         np.save(content, values)
     else:
-        shown, legend = to_picture(values if grey else values.transpose(1, 2, 0), weights)
+        margin = math.ceil(max(weights.shape) // 2 / stride) if padding == "same" else 0
+        shown, legend = to_picture(values if grey else values.transpose(1, 2, 0), weights, margin)
         try:
             Image.fromarray(shown).save(content, quality=95, compress_level=1)
         except (ValueError, KeyError, OSError) as error:

@@ -20,7 +20,7 @@ from convolva.kernels.routine import routine
 TYPES = {np.dtype(np.uint8): U8, np.dtype(np.float32): F32, np.dtype(np.float64): F64}
 
 _ROWS = 4  # outputs above one another share their loads
-_TALLEST = 11  # the weights of a taller window would not stay in registers
+_TALLEST = 11  # a taller window goes in equal parts, whose weights stay in registers
 _TILE_BYTES = 256 << 10
 _TILE_WIDTH = 4096
 
@@ -170,7 +170,7 @@ def filter_planes(s: Schedule, shape: Filtering, x: Address, y: Address, weights
     y.require(shape.images * filters * height * width * shape.result.itemsize // 4)
 
     rows = _ROWS if height >= _ROWS else 1
-    tall = window_h if stride_h == 1 and window_h <= _TALLEST else 1
+    tall = max(n for n in range(1, _TALLEST + 1) if window_h % n == 0) if stride_h == 1 else 1
     lanes = s.isa.lanes * 4 // shape.result.itemsize
     # Tiles hold whole pixels and whole register blocks, so that the loop never reads past what was staged.
     unit = int(np.lcm(step, _vectors(s.isa.registers, rows) * lanes))
