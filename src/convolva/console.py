@@ -9,7 +9,8 @@ _CONTROLS = {code: f"\\x{code:02x}" for code in (*range(32), *range(127, 160)) i
 
 def printable(text: str) -> str:
     """File and class names come from anywhere: show their control characters, so that a terminal obeys none."""
-    return text.translate(_CONTROLS).encode(errors="backslashreplace").decode()
+    encoding = getattr(sys.stdout, "encoding", None) or "utf-8"  # a Windows pipe cannot take every script
+    return text.translate(_CONTROLS).encode(encoding, "backslashreplace").decode(encoding)
 
 
 def note(text: str) -> None:

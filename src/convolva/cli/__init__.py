@@ -9,6 +9,7 @@ from importlib import import_module
 
 import typer
 
+from convolva.console import note
 from convolva.errors import InputError
 
 COMMANDS = (
@@ -42,5 +43,5 @@ def main(arguments: Sequence[str] | None = None) -> None:
     try:
         application()(arguments, prog_name="convolva")
     except (InputError, OSError) as error:
-        print(f"error: {error}", file=sys.stderr)
+        note(f"error: {error}")
         sys.exit(2 if isinstance(error, InputError) else 1)

@@ -13,6 +13,7 @@ from convolva.errors import InputError
 from convolva.tasks.classify import recipes
 from convolva.tasks.classify.decoder import TOP
 from convolva.tasks.classify.labels import class_indices, label_matrix
+from convolva.tasks.classify.suspects import find_suspects
 from convolva.tasks.learner import Learner
 from convolva.tasks.network import DenseHead, TaskNetwork
 
@@ -24,6 +25,7 @@ if TYPE_CHECKING:
     from convolva.data.survey import Survey
     from convolva.tasks.config import Config
     from convolva.tasks.recipe import Recipe
+    from convolva.tasks.scorer import Mistake
 
 
 class ClassifyLearner(Learner):
@@ -51,7 +53,7 @@ class ClassifyLearner(Learner):
         return recipes.propose(dataset, survey, asked)
 
     def revise(self, network: TaskNetwork, head: Mapping[str, float], asked: Mapping[str, Any]) -> Recipe:
-        return recipes.revise(self.recipe, network, head, asked)
+        return recipes.revise(self.recipe, len(self.dataset.samples), network, head, asked)
 
     @staticmethod
     def head(config: Config, backbone: nets.Network) -> DenseHead:
@@ -72,6 +74,9 @@ class ClassifyLearner(Learner):
             return total / len(logits)
         losses = functional.cross_entropy(logits, targets["classes"], reduction="none", label_smoothing=smoothing)
         return (losses * targets["weights"]).mean()
+
+    def suspects(self, features: Tensor, samples: Sequence[Sample]) -> list[Mistake]:
+        return find_suspects(features, samples, self.config)
 
     def tally(self, maps: Sequence[Tensor], targets: Mapping[str, Tensor]) -> dict[str, Tensor]:
         if self.multi_label:

@@ -28,6 +28,7 @@ if TYPE_CHECKING:
 BACKBONE = "mobilenet_v3_large"
 TINY = 64  # pixels a side, up to which a picture gives a pretrained network little to work with
 PLENTY = 10_000  # tiny pictures, from which a small network of their own does as well in less time
+MANY = 4000  # training pictures, from which batch norm learns their statistics anew
 IMBALANCE = 3  # the largest class against the smallest
 NEARLY_PERFECT = 0.99  # a head that scores this leaves nothing to tune for
 POOR = 0.75  # a head that scores less has features that do not suit the pictures
@@ -62,7 +63,9 @@ def propose(dataset: Dataset, survey: Survey, asked: Mapping[str, Any]) -> Recip
     return replace(recipe, validation=validation, settings={"multi_label": dataset.multi_label})
 
 
-def revise(recipe: Recipe, network: TaskNetwork, head: Mapping[str, float], asked: Mapping[str, Any]) -> Recipe:
+def revise(
+    recipe: Recipe, count: int, network: TaskNetwork, head: Mapping[str, float], asked: Mapping[str, Any]
+) -> Recipe:
     if recipe.transfer == "none":
         return _with_scratch_rate(recipe, network)
     if head and "transfer" not in asked:
@@ -74,8 +77,9 @@ def revise(recipe: Recipe, network: TaskNetwork, head: Mapping[str, float], aske
             recipe = recipe.but(f"{alone}, so ImageNet's features do not suit these pictures", transfer="full")
         elif recipe.transfer == "partial":
             recipe = recipe.but(f"{alone}, so the early features suit these pictures", transfer="partial")
-    # Photos share ImageNet's statistics, and a few hundred would only estimate them worse. Other pictures do not.
-    keep = recipe.transfer == "partial" or not any(isinstance(layer, nn.BatchNorm2d) for layer in network.modules())
+    # New batch-norm statistics undo the solved head at a stroke, which only a long run makes up for.
+    normalised = any(isinstance(layer, nn.BatchNorm2d) for layer in network.modules())
+    keep = not (recipe.transfer == "full" and count >= MANY and normalised)
     # AdamW moves a weight by about the rate, and pretrained networks' weights differ tenfold in size.
     weights = [weight for weight in network.stages[-2:].parameters() if weight.ndim > 1]
     typical = median(weight.square().mean().sqrt().item() for weight in weights)
