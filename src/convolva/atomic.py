@@ -1,8 +1,24 @@
 """Writing files so that a crash or a full disk leaves each either as it was or whole."""
 
 import os
+import tempfile
 from collections.abc import Mapping
 from pathlib import Path
+
+from convolva.errors import InputError
+
+
+def writable(name: str | os.PathLike[str], *suffixes: str) -> Path:
+    """Check a file that the user has named before the work begins. A slip must not replace one of another kind."""
+    path = Path(name).expanduser()
+    if path.is_dir() or (path.exists() and path.suffix.lower() not in suffixes):
+        raise InputError(f"{path} exists, and is not a {suffixes[0]} file. Give a name such as model{suffixes[0]}.")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=path.parent).close()
+    except OSError as error:
+        raise InputError(f"{path} cannot be written: {error.strerror}. Choose another place.") from error
+    return path
 
 
 def write_together(files: Mapping[Path, bytes], seal: Path | None = None) -> None:

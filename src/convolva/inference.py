@@ -22,6 +22,8 @@ if TYPE_CHECKING:
 Item = TypeVar("Item")
 Answer = TypeVar("Answer")
 
+_MOST_WORKERS = 32  # more would queue for the GIL
+
 
 def batch_size(config: Config, backend: Backend) -> int:
     """Enough pixels to spread the cost of reading the weights, and few enough to stay near the processor."""
@@ -38,16 +40,17 @@ def in_batches(work: Callable[[list[Item], int | None], Answer], items: Iterable
     cores = thread_count()
     remaining = iter(items)
     batches = iter(lambda: list(islice(remaining, size)), [])
-    first = list(islice(batches, cores))
-    if len(first) < cores:
+    first = list(islice(batches, min(cores, _MOST_WORKERS)))
+    workers = len(first)
+    if workers < 2:
         yield from (work(batch, None) for batch in first)
         return
     pending: deque[Future[Answer]] = deque()
-    pool = ThreadPoolExecutor(cores)
+    pool = ThreadPoolExecutor(workers)
     try:
         for batch in chain(first, batches):
-            pending.append(pool.submit(work, batch, 1))
-            if len(pending) > 2 * cores:
+            pending.append(pool.submit(work, batch, cores // workers))
+            if len(pending) > 2 * workers:
                 yield pending.popleft().result()
         while pending:
             yield pending.popleft().result()
@@ -58,7 +61,7 @@ def in_batches(work: Callable[[list[Item], int | None], Answer], items: Iterable
 def gather(config: Config, store: Store, indices: np.ndarray, batches: Iterable[Sequence[Any]]) -> Predictions:
     """The predictions for these pictures of the store, from the raw maps of each batch in turn."""
     decoder = tasks.decoder_for(config.task)(config)
-    decoded = [decoder.decode(np, maps) for maps in batches]
+    decoded = [decoder.outputs(np, maps) for maps in batches]
     return Predictions(
         decoder,
         [store.samples[index].name for index in indices],

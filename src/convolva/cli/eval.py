@@ -1,6 +1,7 @@
 """`convolva eval`."""
 
 import json
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -16,6 +17,7 @@ def eval(
         str | None, typer.Option(metavar="NAME", help="train, val, test or all. [default: test, else val, else all]")
     ] = None,
     as_json: Json = False,
+    report: Annotated[Path | None, typer.Option(metavar="FILE", help="Also write a report, as HTML.")] = None,
     precision: Precision = "fast",
     device: Device = "cpu",
     weights: Weights = None,
@@ -23,5 +25,5 @@ def eval(
     """Score a model on labelled pictures."""
     from convolva.model import load
 
-    evaluation = load(model, precision=precision, device=device, weights=weights).evaluate(data, split)
+    evaluation = load(model, precision=precision, device=device, weights=weights).evaluate(data, split, report)
     print(json.dumps(evaluation.json()) if as_json else printable(str(evaluation)))

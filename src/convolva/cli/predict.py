@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import sys
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
@@ -12,6 +13,7 @@ import typer
 
 from convolva.cli.options import Device, Json, ModelName, Precision, Weights
 from convolva.console import note, printable, progress
+from convolva.errors import InputError
 
 
 def predict(
@@ -20,6 +22,9 @@ def predict(
     as_json: Json = False,
     csv: Annotated[Path | None, typer.Option(metavar="FILE", help="Also write the answers as a table.")] = None,
     draw: Annotated[Path | None, typer.Option(metavar="DIR", help="Also draw each answer on its picture.")] = None,
+    explain: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="Also draw a heat map of what each answer rests on.")
+    ] = None,
     threshold: Annotated[
         float | None, typer.Option(metavar="T", help="The lowest score to report. [default: the model's own]")
     ] = None,
@@ -32,12 +37,16 @@ def predict(
     from convolva.model.outputs import drawings, table
     from convolva.model.predictor import picture_paths
 
+    if draw and explain and draw.resolve() == explain.resolve():
+        raise InputError(f"--draw and --explain would write the same files in {draw}. Give each a folder of its own.")
     predictor = load(model, precision=precision, device=device, weights=weights)
     paths = [path for image in images for path in picture_paths(image)]
     failures = 0
     with ExitStack() as stack:
         results = predictor.stream(paths, threshold)
         writers = [stack.enter_context(drawings(draw, paths))] if draw else []
+        if explain and predictor.explainer:  # a model without heat maps is refused here, before any answer
+            writers.append(stack.enter_context(drawings(explain, paths, partial(predictor.explain, threads=1))))
         writers += [stack.enter_context(table(csv, predictor.decoder.columns))] if csv else []
         # On a terminal the answers themselves show the progress.
         watched = sys.stdout.isatty()

@@ -11,18 +11,21 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 
 from convolva import tasks
 from convolva.atomic import write_together
 from convolva.backend import Backend
 from convolva.console import printable
-from convolva.data.checks import show_findings
+from convolva.data.checks import class_counts, show_findings
 from convolva.errors import InputError
 from convolva.model import folder
 from convolva.model.destination import check_destination, default_destination
 from convolva.model.predictor import Model, load
+from convolva.model.reporting import write_report
 from convolva.model.seen import digests
+from convolva.report.evidence import Scored
 from convolva.tasks.config import Config
 from convolva.tasks.decoder import plain
 from convolva.training import checkpoint
@@ -34,6 +37,8 @@ from convolva.training.session import Outcome, Session
 from convolva.training.team import Team, assembled, local_rank
 
 Say = Callable[[str], None]
+
+_MOST_SUSPECTS = 1000
 
 
 def train(
@@ -85,7 +90,7 @@ def train(
         (diverged,) = team.total([team.leads and outcome.diverged])
     if model is None or diverged:
         raise _divergence(lesson, outcome, out)
-    say(f"Saved {out} after {time.perf_counter() - began:.0f} s")
+    say(f"Saved {out} after {time.perf_counter() - began:.0f} s. Its report is {out / folder.REPORT}")
     return model
 
 
@@ -137,31 +142,44 @@ def _finish(lesson: Lesson, outcome: Outcome, asked: Mapping[str, Any], backend:
     assert outcome.best and outcome.validation
     pictures, config = lesson.pictures, lesson.learner.config
     scorer, judged = tasks.scorer_for(config.task), lesson.samples(lesson.judged)
-    config = scorer(config).tune(outcome.validation, judged)
+    if len(pictures.val):
+        config = scorer(config).calibrate(outcome.validation, judged)
+    decoder = tasks.decoder_for(config.task)(config)
+    validation = replace(outcome.validation, decoder=decoder, arrays=decoder.calibrated(np, outcome.validation.arrays))
+    config = scorer(config).tune(validation, judged)
     weights = checkpoint.to_bytes(lesson.network.state_dict())
     model = Model.from_weights(config, weights, backend, out)
 
-    validation = replace(outcome.validation, decoder=model.decoder)
+    validation = replace(validation, decoder=model.decoder)
     evaluation = scorer(config).evaluate(validation, judged)
     notes = [*evaluation.notes, *_caveats(lesson, outcome)]
     evaluations = [replace(evaluation, split="val" if len(pictures.val) else "train", notes=notes)]
+    scored = Scored(pictures.store, lesson.judged, validation, evaluations[0])
     if len(pictures.test):
-        evaluations.append(model.score(pictures.store, pictures.test, "test"))
+        scored = model.score(pictures.store, pictures.test, "test")
+        evaluations.append(scored.evaluation)
 
     record = {
         "options": asked,
         "recipe": lesson.learner.recipe,
+        "taught": len(pictures.train),
+        "counts": class_counts(lesson.learner.dataset, lesson.learner.dataset.samples),
+        "history": outcome.history,
         "best_epoch": outcome.best.number,
+        "diverged": outcome.diverged,
         "evaluations": evaluations,
         "findings": pictures.findings,
+        "suspects": outcome.suspects[:_MOST_SUSPECTS],
     }
     files = {
         METRICS: as_csv(outcome.history),
         folder.RECORD: folder.as_json(plain(record)),
         folder.SEEN: digests(pictures.store, [*pictures.train, *(pictures.val if outcome.refitted else ())]),
     }
+    (out / folder.REPORT).unlink(missing_ok=True)  # of a model that this one replaces
     folder.write(out, config, weights, files)
-    model.warm_up()
+    seen = len(scored.indices) if scored.evaluation.split == "train" else 0
+    write_report(out / folder.REPORT, model, scored, pictures.findings, seen)
     if len(outcome.history) > 1:
         say(f"Kept epoch {outcome.best.number}, the best by validation")
     say("\n".join(evaluation.headline() for evaluation in evaluations))

@@ -65,8 +65,13 @@ def mirrored_paths(folder: Path, images: Sequence[str]) -> dict[str, Path]:
     return targets
 
 
+def _original(image: str) -> Image.Image:
+    return Image.fromarray(read_image(image))
+
+
 @contextmanager
-def drawings(folder: Path, images: Sequence[str]) -> Iterator[Writer]:
+def drawings(folder: Path, images: Sequence[str], canvas: Callable[[str], Image.Image] = _original) -> Iterator[Writer]:
+    """Draw each answer on what `canvas` makes of its picture."""
     targets, cores = mirrored_paths(folder, images), thread_count()
     try:
         folder.mkdir(parents=True, exist_ok=True)
@@ -74,7 +79,7 @@ def drawings(folder: Path, images: Sequence[str]) -> Iterator[Writer]:
         raise InputError(f"{folder} cannot be created: {error.strerror}. Choose another folder.") from error
 
     def draw(result: Result) -> None:
-        picture, target = Image.fromarray(read_image(result.image)), targets[result.image]
+        picture, target = canvas(result.image), targets[result.image]
         result.draw(picture)
         target.parent.mkdir(parents=True, exist_ok=True)
         picture.save(target, quality=90, compress_level=1)

@@ -5,9 +5,9 @@ from __future__ import annotations
 import hashlib
 import os
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -15,19 +15,25 @@ import numpy as np
 from PIL import Image
 
 from convolva import tasks
+from convolva.atomic import writable
 from convolva.backend import Backend, Forward
 from convolva.console import progress
 from convolva.data.files import find_images
-from convolva.data.images import ImageSource, UnreadableImage
+from convolva.data.images import MAX_PIXELS, ImageSource, UnreadableImage, read_image
 from convolva.errors import InputError
 from convolva.inference import batch_size, gather, in_batches
 from convolva.model import folder
 from convolva.model.seen import count_seen
+from convolva.report.explain import Explainer, overlay
 from convolva.tasks.config import Config
 from convolva.tasks.decoder import Predictions, Result
 
 if TYPE_CHECKING:
+    from torch import nn
+
     from convolva.data.store import Store
+    from convolva.report.evidence import Scored
+    from convolva.tasks.drawing import Marker
     from convolva.tasks.network import TaskNetwork
     from convolva.tasks.scorer import Evaluation
 
@@ -44,7 +50,7 @@ class Failure(Result):
     def rows(self) -> list[dict[str, str | float]]:
         return [{"error": self.error}]
 
-    def draw(self, picture: Image.Image) -> None:
+    def mark(self, pen: Marker) -> None:
         raise InputError(f"{self.image}: {self.error}")
 
 
@@ -123,6 +129,10 @@ class Model:
     @cached_property
     def module(self) -> TaskNetwork:
         """A plain `torch.nn.Module` in eval mode, from normalised pictures to raw maps: a copy, yours to change."""
+        return self.build()
+
+    def build(self) -> TaskNetwork:
+        """`module`, made anew."""
         return self._build().eval()
 
     def predict(self, images: ImageSource | Iterable[ImageSource], threshold: float | None = None) -> list[Any]:
@@ -137,22 +147,46 @@ class Model:
 
     def stream(self, images: ImageSource | Iterable[ImageSource], threshold: float | None = None) -> Iterator[Any]:
         """`predict`, giving each result when it is ready, in memory that does not grow with their number."""
-        if threshold is not None and not 0 <= threshold <= 1:
-            raise InputError(f"--threshold is a score from 0 to 1, not {threshold:g}.")
+        check_threshold(threshold)
         self.warm_up()
+        work, size = partial(self.answer, threshold=threshold), batch_size(self.config, self.backend)
+        return (result for results in in_batches(work, _named(images), size) for result in results)
 
-        def work(batch: list[tuple[str, ImageSource]], threads: int | None) -> list[Result]:
-            loaded = [self._load(name, source) for name, source in batch]
-            readable = [one for one in loaded if not isinstance(one, Failure)]
-            if not readable:
-                return [one for one in loaded if isinstance(one, Failure)]
-            names, pixels, placements = zip(*readable, strict=True)
-            arrays = self.decoder.decode(np, self.maps(np.stack(pixels), threads))
-            results = iter(Predictions(self.decoder, names, arrays, placements).results(threshold))
-            return [one if isinstance(one, Failure) else next(results) for one in loaded]
+    def answer(
+        self,
+        batch: Sequence[tuple[str, ImageSource]],
+        threads: int | None = None,
+        threshold: float | None = None,
+        max_pixels: int = MAX_PIXELS,
+    ) -> list[Result]:
+        """`predict`, for one batch of named pictures, on the caller's thread."""
+        loaded = [self._load(name, source, max_pixels) for name, source in batch]
+        readable = [one for one in loaded if not isinstance(one, Failure)]
+        if not readable:
+            return loaded
+        names, pixels, placements = zip(*readable, strict=True)
+        arrays = self.decoder.outputs(np, self.maps(np.stack(pixels), threads))
+        results = iter(Predictions(self.decoder, names, arrays, placements).results(threshold))
+        return [one if isinstance(one, Failure) else next(results) for one in loaded]
 
-        batches = in_batches(work, _named(images), batch_size(self.config, self.backend))
-        return (result for results in batches for result in results)
+    def explain(self, image: ImageSource, threads: int | None = None) -> Image.Image:
+        """The upright picture under a heat map, brightest where the answer comes from."""
+        pixels, placement = self.config.resize.load(image)
+        return overlay(Image.fromarray(read_image(image)), self.explainer.heat(pixels[None], threads)[0], placement)
+
+    @cached_property
+    def explainer(self) -> Explainer:
+        def prepare(early: nn.Module) -> Forward:
+            return self.backend.forward(lambda: early, self.config, f"{self._key} early stages")
+
+        return Explainer(self.decoder, self.warm_up(), self.build, prepare)
+
+    def export(self, path: str | os.PathLike[str]) -> float:
+        """Write one ONNX file, from resized pictures to answers. Returns how far ONNX Runtime's numbers lie off."""
+        path = writable(path, ".onnx")
+        from convolva.model.export import export
+
+        return export(self, path)
 
     def maps(self, pixels: np.ndarray, threads: int | None = None) -> list[np.ndarray]:
         """The network's raw output for pictures that `config.resize` has loaded, stacked."""
@@ -162,34 +196,48 @@ class Model:
         """Compile the network, or fetch it from the cache, now and not at the first picture."""
         with self._lock:
             if self._forward is None:
-                self._forward = self.backend.forward(lambda: self._build().eval(), self.config, self._key)
+                self._forward = self.backend.forward(self.build, self.config, self._key)
             return self._forward
 
-    def evaluate(self, data: str | os.PathLike[str], split: str | None = None) -> Evaluation:
-        """Score labelled pictures: the named split, else the test split, else the validation split, else all."""
+    def evaluate(
+        self, data: str | os.PathLike[str], split: str | None = None, report: str | os.PathLike[str] | None = None
+    ) -> Evaluation:
+        """Score labelled pictures: the named split, else the test split, else the validation split, else all.
+
+        `report` is an HTML file to write.
+        """
         from convolva.data.checks import show_findings
         from convolva.data.formats import read_dataset
         from convolva.data.prepare import prepare_scoring
 
+        page = writable(report, ".html", ".htm") if report else None
         dataset = read_dataset(Path(data).expanduser())
         dataset = tasks.scorer_for(tasks.choose(dataset, self.config.task)).prepare(dataset)
         self.warm_up()
         with progress("Reading pictures", len(dataset.samples)) as advance:
             scoring = prepare_scoring(dataset, self.config.resize, split, advance)
         show_findings(scoring.findings)
-        evaluation = self.score(scoring.store, scoring.indices, scoring.split)
-        notes = list(evaluation.notes)
+        scored = self.score(scoring.store, scoring.indices, scoring.split)
+        notes, seen = list(scored.evaluation.notes), None
         if left_out := len(scoring.store) - len(scoring.indices):
             notes.append(f"Copies of pictures in an earlier split are left out of the score: {left_out:,}.")
         record = self.path and self.path / folder.SEEN
         if record and record.is_file() and (seen := count_seen(record.read_bytes(), scoring.store, scoring.indices)):
             notes.append(f"The model learned from {seen:,} of these pictures, so it will do worse on new ones.")
-        return replace(evaluation, notes=notes)
+        scored = replace(scored, evaluation=replace(scored.evaluation, notes=notes))
+        if page:
+            from convolva.model.reporting import write_report
 
-    def score(self, store: Store, indices: np.ndarray, split: str) -> Evaluation:
+            write_report(page, self, scored, scoring.findings, seen)
+        return scored.evaluation
+
+    def score(self, store: Store, indices: np.ndarray, split: str) -> Scored:
         """`evaluate`, for pictures that are decoded already."""
+        from convolva.report.evidence import Scored
+
         scorer, samples = tasks.scorer_for(self.config.task)(self.config), [store.samples[index] for index in indices]
-        return replace(scorer.evaluate(self.predictions(store, indices), samples), split=split)
+        predictions = self.predictions(store, indices)
+        return Scored(store, indices, predictions, replace(scorer.evaluate(predictions, samples), split=split))
 
     def predictions(self, store: Store, indices: np.ndarray) -> Predictions:
         batches = in_batches(
@@ -197,11 +245,16 @@ class Model:
         )
         return gather(self.config, store, indices, batches)
 
-    def _load(self, name: str, source: ImageSource) -> Any:
+    def _load(self, name: str, source: ImageSource, max_pixels: int) -> Any:
         try:
-            return name, *self.config.resize.load(source)
+            return name, *self.config.resize.load(source, max_pixels)
         except UnreadableImage as error:
             return Failure(name, error.reason)
+
+
+def check_threshold(threshold: float | None) -> None:
+    if threshold is not None and not 0 <= threshold <= 1:
+        raise InputError(f"--threshold is a score from 0 to 1, not {threshold:g}.")
 
 
 def picture_paths(path: str | os.PathLike[str]) -> list[str]:

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from convolva.data.resize import Resize
+from convolva.tasks.calibration import UNCHANGED, Calibration
 
 
 @dataclass(frozen=True)
@@ -22,6 +23,7 @@ class Config:
     threshold: float = 0.5  # the lowest score that is reported as a label or an object
     settings: Mapping[str, Any] = field(default_factory=dict)  # the task's own, in JSON's types
     pretrained: Mapping[str, str] | None = None  # the `source` and `licence` of the weights that training began with
+    calibration: Calibration = UNCHANGED  # a slope and an offset on the logit of each score
 
     @property
     def shape(self) -> tuple[int, int, int]:
@@ -52,4 +54,5 @@ class Config:
             threshold=float(fields["threshold"]),
             settings=dict(fields["settings"]),
             pretrained=fields["pretrained"],
+            calibration=tuple(fields.get("calibration", UNCHANGED)),
         )

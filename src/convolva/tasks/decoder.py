@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields, is_dataclass
 from types import ModuleType
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
+
+from convolva.tasks.calibration import UNCHANGED
+from convolva.tasks.drawing import Marker, Pen
 
 if TYPE_CHECKING:
     from PIL import Image
@@ -52,11 +56,18 @@ class Result(ABC):
         """The answer as rows of a table with the decoder's `columns`. Cells that are left out stay empty."""
 
     @abstractmethod
+    def mark(self, pen: Marker) -> None:
+        """The answer as a caption, boxes or points."""
+
     def draw(self, picture: Image.Image) -> None:
         """Draw the answer on the upright original picture, which is in RGB."""
+        self.mark(Pen(picture))
 
 
 class Decoder(ABC):
+    meanings: ClassVar[Mapping[str, str]]  # what each decoded array holds, for whoever uses an exported model
+    scores: ClassVar[str] = "scores"  # the decoded array that is calibrated
+
     def __init__(self, config: Config) -> None:
         self.config = config
 
@@ -76,6 +87,25 @@ class Decoder(ABC):
     def result(self, image: str, arrays: Mapping[str, np.ndarray], placement: Placement, threshold: float) -> Result:
         """One picture's rows of the decoded arrays, as an answer in pixels of the original."""
 
+    def outputs(self, xp: ModuleType, maps: Sequence[Array]) -> dict[str, Array]:
+        """`decode`, with calibrated scores."""
+        return self.calibrated(xp, self.decode(xp, maps))
+
+    def calibrated(self, xp: ModuleType, arrays: Mapping[str, Array]) -> dict[str, Array]:
+        if self.config.calibration == UNCHANGED:
+            return dict(arrays)
+        return {**arrays, self.scores: self.calibrate(xp, arrays[self.scores])}
+
+    def calibrate(self, xp: ModuleType, scores: Array) -> Array:
+        """Through the odds rather than the logit, so that 0 stays 0 and 1 stays 1."""
+        slope, offset = self.config.calibration
+        yes, no = scores**slope * math.exp(offset), xp.clip(1 - scores, 0, None) ** slope
+        return yes / (yes + no)
+
+    def heat(self, maps: Sequence[np.ndarray]) -> list[np.ndarray]:
+        """Where the answer comes from, as maps (pictures, rows, columns) from 0 to 1, if the network puts that out."""
+        return []
+
 
 @dataclass(frozen=True)
 class Predictions:
@@ -88,8 +118,9 @@ class Predictions:
 
     def results(self, threshold: float | None = None) -> list[Any]:
         """Typed results, at the model's own threshold unless another is given."""
+        return [self.result(row, threshold) for row in range(len(self.images))]
+
+    def result(self, row: int, threshold: float | None = None) -> Result:
         threshold = self.decoder.config.threshold if threshold is None else threshold
-        return [
-            self.decoder.result(image, {name: array[row] for name, array in self.arrays.items()}, placement, threshold)
-            for row, (image, placement) in enumerate(zip(self.images, self.placements, strict=True))
-        ]
+        arrays = {name: array[row] for name, array in self.arrays.items()}
+        return self.decoder.result(self.images[row], arrays, self.placements[row], threshold)

@@ -6,13 +6,24 @@ import colorsys
 import zlib
 from collections.abc import Mapping, Sequence
 from functools import cache
+from typing import Protocol
 
 from PIL import Image, ImageDraw, ImageFont
 
 Colour = tuple[int, ...]
 
 _GOLDEN = 0.618034  # steps of this share of the colour wheel keep any run of hues apart
-_SURE = 0.5  # a point that scores less is drawn hollow
+SURE = 0.5  # a point that scores less is drawn hollow
+
+
+class Marker(Protocol):
+    """What an answer is drawn with: a `Pen` on pixels, or the report's `Sketch` in SVG."""
+
+    def caption(self, text: str) -> None: ...
+
+    def box(self, box: Sequence[float], label: str, score: float) -> None: ...
+
+    def points(self, points: Mapping[str, Sequence[float]], scores: Mapping[str, float]) -> None: ...
 
 
 class Pen:
@@ -26,8 +37,7 @@ class Pen:
         self._tag(text, 0, 0, (255, 255, 255))
 
     def box(self, box: Sequence[float], label: str, score: float) -> None:
-        # By name, so that a class has one colour in every picture.
-        colour = _colour(zlib.crc32(label.encode(errors="replace")))
+        colour = class_colour(label)
         self._canvas.rectangle(tuple(box), outline=colour, width=self._line)
         self._tag(f"{label} {score:.2f}", box[0], box[1] - self._tag_height, colour)
 
@@ -37,10 +47,10 @@ class Pen:
         on_left = sum(x for x, _ in points.values()) > len(points) * self._width / 2
         fits = len(points) * self._tag_height <= self._height
         for index, (name, (x, y)) in enumerate(points.items()):
-            colour = _colour(index)
+            colour = nth_colour(index)
             if fits:
                 self._tag(f"{name} {scores[name]:.2f}", 0 if on_left else self._width, index * self._tag_height, colour)
-            fill, outline = (colour, "black") if scores[name] >= _SURE else (None, colour)
+            fill, outline = (colour, "black") if scores[name] >= SURE else (None, colour)
             self._canvas.circle((x - 0.5, y - 0.5), radius, fill, outline)
 
     @property
@@ -61,6 +71,11 @@ def _font(size: int) -> ImageFont.FreeTypeFont | ImageFont.ImageFont:
     return ImageFont.load_default(size)
 
 
-def _colour(index: int) -> Colour:
+def class_colour(label: str) -> Colour:
+    """By name, so that a class has one colour in every picture."""
+    return nth_colour(zlib.crc32(label.encode(errors="replace")))
+
+
+def nth_colour(index: int) -> Colour:
     """Light enough for black text."""
     return tuple(round(255 * part) for part in colorsys.hsv_to_rgb(index * _GOLDEN % 1, 0.65, 1))

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from convolva.data.survey import Survey
     from convolva.tasks.config import Config
     from convolva.tasks.recipe import Recipe
+    from convolva.tasks.scorer import Mistake
 
 
 class Learner(ABC):
@@ -66,6 +67,10 @@ class Learner(ABC):
     def tally(self, maps: Sequence[Tensor], targets: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """Figures of a training batch, each a mean over its pictures, to show beside the loss."""
         return {}
+
+    def suspects(self, features: Tensor, samples: Sequence[Sample]) -> list[Mistake]:
+        """The samples whose labels look wrong, the likeliest first, from what a `DenseHead` takes of each."""
+        return []
 
     def revise(self, network: TaskNetwork, head: Mapping[str, float], asked: Mapping[str, Any]) -> Recipe:
         """The recipe on seeing the network, and the validation metrics of its head if that has been solved for.

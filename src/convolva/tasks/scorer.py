@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from convolva.tasks.calibration import Claims, fit_odds
 from convolva.tasks.decoder import Predictions, plain
 
 if TYPE_CHECKING:
@@ -100,6 +101,14 @@ class Scorer(ABC):
     @abstractmethod
     def evaluate(self, predictions: Predictions, samples: Sequence[Sample]) -> Evaluation:
         """Everything that `eval` and the report show."""
+
+    @abstractmethod
+    def claims(self, predictions: Predictions, samples: Sequence[Sample]) -> Claims:
+        """Each score that the model gave, and whether the thing that it scored is so."""
+
+    def calibrate(self, predictions: Predictions, samples: Sequence[Sample]) -> Config:
+        """The configuration under which these uncalibrated scores would be right as often as they say."""
+        return replace(self.config, calibration=fit_odds(self.claims(predictions, samples)))
 
     def tune(self, predictions: Predictions, samples: Sequence[Sample]) -> Config:
         """The configuration with whatever the validation split decides, such as the threshold."""

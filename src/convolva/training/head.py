@@ -14,6 +14,7 @@ from convolva.console import progress
 from convolva.inference import batch_size, in_batches
 from convolva.tasks.decoder import Predictions
 from convolva.tasks.network import DenseHead
+from convolva.tasks.scorer import Mistake
 from convolva.training.exact import DenseSolver, Examples
 from convolva.training.feed import Pictures, tensors
 from convolva.training.judge import Judge
@@ -26,14 +27,12 @@ class SolvedHead:
     val: dict[str, float]
     validation: Predictions
     refit: Callable[[], None] | None  # fits it again with the validation pictures, where it may learn from them
+    suspects: Callable[[], list[Mistake]]  # the pictures whose labels these features speak against
 
 
 def solve_head(lesson: Lesson, head: DenseHead, judge: Judge, backend: Backend, show: bool) -> SolvedHead:
     train, val = lesson.pictures.train, lesson.pictures.val
-    forward = backend.forward(lambda: nn.Sequential(lesson.network.stages, head.pool), lesson.learner.config)
-    examples = examples_of(
-        Pictures(lesson, np.concatenate([train, val]), backend), forward, head.dense.in_features, show
-    )
+    examples, suspects = examine(lesson, head, backend, show)
     solver = DenseSolver(examples, len(train), head.dense.out_features, lesson.learner.loss)
     solution = solver.choose()
     solver.install(solution, head.dense)
@@ -48,7 +47,18 @@ def solve_head(lesson: Lesson, head: DenseHead, judge: Judge, backend: Backend, 
         judge.figures(solver.loss(solution, judged), validation),
         validation,
         (lambda: solver.install(solver.refit(solution), head.dense)) if drawn else None,
+        suspects,
     )
+
+
+def examine(
+    lesson: Lesson, head: DenseHead, backend: Backend, show: bool
+) -> tuple[Examples, Callable[[], list[Mistake]]]:
+    """The features of the training and then the validation pictures, and a search of them for wrong labels."""
+    indices = np.concatenate([lesson.pictures.train, lesson.pictures.val])
+    forward = backend.forward(lambda: nn.Sequential(lesson.network.stages, head.pool), lesson.learner.config)
+    examples = examples_of(Pictures(lesson, indices, backend), forward, head.dense.in_features, show)
+    return examples, lambda: lesson.learner.suspects(examples.features, lesson.samples(indices))
 
 
 def examples_of(pictures: Pictures, forward: Forward, width: int, show: bool) -> Examples:

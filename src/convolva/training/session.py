@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import math
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -20,11 +20,12 @@ from convolva.data.augment import Augmentation
 from convolva.errors import InputError
 from convolva.tasks.decoder import Predictions
 from convolva.tasks.network import DenseHead
+from convolva.tasks.scorer import Mistake
 from convolva.training import checkpoint
 from convolva.training.checkpoint import Checkpoint
 from convolva.training.choosing import describe_training, settle
 from convolva.training.feed import Activations, Feed, Pictures
-from convolva.training.head import solve_head
+from convolva.training.head import examine, solve_head
 from convolva.training.history import METRICS, Epoch, as_csv
 from convolva.training.judge import Judge
 from convolva.training.lesson import Lesson
@@ -46,6 +47,7 @@ class Outcome:
     validation: Predictions | None  # of `Lesson.judged`, by weights that had not learned from those pictures
     refitted: bool = False  # the head has since been fitted to the validation pictures too
     diverged: bool = False
+    suspects: Sequence[Mistake] = ()  # pictures whose labels look wrong
 
 
 @dataclass
@@ -73,7 +75,10 @@ class Session:
         head = self._network.head
         if not isinstance(head, DenseHead) or self._learner.recipe.transfer == "none":
             self._revise({})
-            return self._tune(None)
+            outcome = self._tune(None)
+            if isinstance(head, DenseHead) and outcome.best:  # only now are there features to compare pictures by
+                return replace(outcome, suspects=examine(self.lesson, head, self.backend, self.show)[1]())
+            return outcome
         solved = solve_head(self.lesson, head, self.judge, self.backend, self.show)
         first = Epoch(0, solved.train, solved.val, 0.0, self.seconds())
         self._revise(first.metrics if len(self.lesson.pictures.val) else {})
@@ -83,6 +88,7 @@ class Session:
             outcome = Outcome([first], first, solved.validation)
         else:
             outcome = self._tune(first)
+        outcome = replace(outcome, suspects=solved.suspects())  # by features that have not learned the labels
         if not solved.refit or not outcome.best or outcome.diverged:
             return outcome
         if outcome.best.number:
@@ -107,7 +113,8 @@ class Session:
         self._check_mirroring()
         self.say(describe_training(self._learner.recipe, {"epochs": epochs, "minutes": minutes}))
         stepper, feed = self._stepper_and_feed(frozen, epochs)
-        length = Length(epochs, minutes and 60 * minutes, 2 * len(self.lesson.judged) + len(pictures.test))
+        examined = len(pictures.train) if first is None and isinstance(self._network.head, DenseHead) else 0
+        length = Length(epochs, minutes and 60 * minutes, 2 * len(self.lesson.judged) + len(pictures.test) + examined)
         loop = Loop(stepper, feed, length, self)
         if self.start.progress:
             loop.resume(self.start.progress, self.start.tensors)

@@ -5,16 +5,14 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from types import ModuleType
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, ClassVar
 
 import numpy as np
 
 from convolva.tasks.decoder import Array, Decoder, Result
-from convolva.tasks.drawing import Pen
+from convolva.tasks.drawing import Marker
 
 if TYPE_CHECKING:
-    from PIL import Image
-
     from convolva.data.resize import Placement
 
 TOP = 5
@@ -43,8 +41,8 @@ class Classification(Result):
     def rows(self) -> list[dict[str, str | float]]:
         return [{"label": self.label or "", "score": self.score}]
 
-    def draw(self, picture: Image.Image) -> None:
-        Pen(picture).caption(self.describe())
+    def mark(self, pen: Marker) -> None:
+        pen.caption(self.describe())
 
 
 @dataclass(frozen=True)
@@ -57,12 +55,13 @@ class Labelling(Result):
     def rows(self) -> list[dict[str, str | float]]:
         return [{"label": one.label, "score": one.score} for one in self.labels] or [{}]
 
-    def draw(self, picture: Image.Image) -> None:
-        Pen(picture).caption(self.describe())
+    def mark(self, pen: Marker) -> None:
+        pen.caption(self.describe())
 
 
 class ClassifyDecoder(Decoder):
     columns = ("label", "score")
+    meanings: ClassVar = {"scores": "The probability of each of `names`."}
 
     def decode(self, xp: ModuleType, maps: Sequence[Array]) -> dict[str, Array]:
         logits = maps[0]
@@ -70,6 +69,12 @@ class ClassifyDecoder(Decoder):
             return {"scores": 0.5 + 0.5 * xp.tanh(logits / 2)}  # the sigmoid, in a form that cannot overflow
         odds = xp.exp(logits - xp.amax(logits, 1)[:, None])
         return {"scores": odds / odds.sum(1)[:, None]}
+
+    def calibrate(self, xp: ModuleType, scores: Array) -> Array:
+        if self.config.settings["multi_label"]:
+            return super().calibrate(xp, scores)
+        odds = scores ** self.config.calibration[0]
+        return odds / odds.sum(1)[:, None]
 
     def result(self, image: str, arrays: Mapping[str, np.ndarray], placement: Placement, threshold: float) -> Result:
         scores = arrays["scores"]

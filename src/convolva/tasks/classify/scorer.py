@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from convolva.errors import InputError
+from convolva.tasks.calibration import Claims, fit_temperature
 from convolva.tasks.classify.decoder import TOP
 from convolva.tasks.classify.labels import UNKNOWN, class_indices, label_matrix
 from convolva.tasks.scorer import WORST, Evaluation, Mistake, Scorer, bootstrap_interval, proportion_interval
@@ -46,7 +47,20 @@ class ClassifyScorer(Scorer):
         else:
             evaluation, fate = self._evaluate_classes(predictions.arrays["scores"], samples), "count as wrong"
         notes = [f"Classes that the model was not taught {fate}: {_some(unknown)}."] if unknown else []
-        return replace(evaluation, notes=notes)
+        metrics = {**evaluation.metrics, "calibration_error": self.claims(predictions, samples).error}
+        return replace(evaluation, metrics=metrics, notes=notes)
+
+    def claims(self, predictions: Predictions, samples: Sequence[Sample]) -> Claims:
+        scores, names = predictions.arrays["scores"], self.config.names
+        if self.config.settings["multi_label"]:
+            return Claims(scores.ravel(), label_matrix(samples, names).ravel())
+        return Claims(scores.max(1), scores.argmax(1) == class_indices(samples, names))
+
+    def calibrate(self, predictions: Predictions, samples: Sequence[Sample]) -> Config:
+        if self.config.settings["multi_label"]:
+            return super().calibrate(predictions, samples)
+        truth = class_indices(samples, self.config.names)
+        return replace(self.config, calibration=fit_temperature(predictions.arrays["scores"], truth))
 
     def tune(self, predictions: Predictions, samples: Sequence[Sample]) -> Config:
         if not self.config.settings["multi_label"]:

@@ -5,19 +5,17 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from types import ModuleType
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, ClassVar
 
 import numpy as np
 
 from convolva.tasks.decoder import Array, Decoder, Result
-from convolva.tasks.detect.suppression import FLOOR, suppress
-from convolva.tasks.drawing import Pen
+from convolva.tasks.detect.suppression import suppress
+from convolva.tasks.drawing import Marker
 from convolva.tasks.spatial import cells
 from convolva.tasks.spatial.boxes import CORNERS, Corners, area, around, rounded
 
 if TYPE_CHECKING:
-    from PIL import Image
-
     from convolva.data.resize import Placement
 
 REACH = 2  # an untrained cell's box reaches this many strides each way
@@ -47,8 +45,7 @@ class Detection(Result):
             for found in self.objects
         ] or [{}]
 
-    def draw(self, picture: Image.Image) -> None:
-        pen = Pen(picture)
+    def mark(self, pen: Marker) -> None:
         for found in reversed(self.objects):
             pen.box(found.box, found.label, found.score)
 
@@ -64,6 +61,12 @@ def proposals(xp: ModuleType, maps: Sequence[Array], size: cells.Size) -> tuple[
 
 
 class DetectDecoder(Decoder):
+    meanings: ClassVar = {
+        "boxes": "Each object's x0, y0, x1, y1 in pixels of the input, best first, after non-maximum suppression.",
+        "scores": "The probability that each is right, and 0 in spare rows. Keep those that reach `threshold`.",
+        "classes": "The index of each in `names`.",
+    }
+
     @property
     def columns(self) -> tuple[str, ...]:
         return ("label", "score", *CORNERS)
@@ -76,10 +79,13 @@ class DetectDecoder(Decoder):
         boxes, scores, classes = suppress(xp, boxes, scores, classes, settings["overlap"], settings["limit"])
         return {"boxes": boxes, "scores": scores, "classes": classes}
 
+    def heat(self, maps: Sequence[np.ndarray]) -> list[np.ndarray]:
+        return [self.calibrate(np, cells.sigmoid(np, what.max(1))) for what in maps[::2]]
+
     def result(self, image: str, arrays: Mapping[str, np.ndarray], placement: Placement, threshold: float) -> Detection:
         boxes = placement.to_original(arrays["boxes"])
         # A box that lay wholly on the letterbox's padding has no area left.
-        reported = (arrays["scores"] >= max(threshold, FLOOR)) & (area(boxes) > 0)
+        reported = (arrays["scores"] >= threshold) & (arrays["scores"] > 0) & (area(boxes) > 0)
         rows = zip(arrays["classes"][reported], arrays["scores"][reported], boxes[reported], strict=True)
         objects = (Found(self.config.names[label], float(score), rounded(box)) for label, score, box in rows)
         return Detection(image, tuple(objects))

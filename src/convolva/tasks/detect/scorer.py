@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from convolva.tasks.calibration import Claims
 from convolva.tasks.detect.decoder import Found
 from convolva.tasks.detect.matching import RECALLS, Matches, match
 from convolva.tasks.scorer import Evaluation, Interval, Scorer, bootstrap_interval
@@ -59,6 +60,11 @@ class DetectScorer(Scorer):
             details={"threshold": self.config.threshold, "curve": _curve(matches, names)},
             notes=notes,
         )
+
+    def claims(self, predictions: Predictions, samples: Sequence[Sample]) -> Claims:
+        matches = self._match(predictions, samples)
+        judged = ~matches.excused[0]
+        return Claims(matches.score[judged], matches.right[0, judged])
 
     def tune(self, predictions: Predictions, samples: Sequence[Sample]) -> Config:
         """The threshold at which as many objects are found as were labelled, so that a count leans neither way."""

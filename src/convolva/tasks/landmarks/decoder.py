@@ -5,17 +5,15 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from types import ModuleType
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, ClassVar
 
 import numpy as np
 
 from convolva.tasks.decoder import Array, Decoder, Result
-from convolva.tasks.drawing import Pen
+from convolva.tasks.drawing import Marker
 from convolva.tasks.spatial import cells
 
 if TYPE_CHECKING:
-    from PIL import Image
-
     from convolva.data.resize import Placement
 
 NEAR = 2.0  # in strides: the cells this close to the peak share in the answer
@@ -37,8 +35,8 @@ class Landmarks(Result):
             row |= {f"{name}_x": x, f"{name}_y": y, f"{name}_score": self.scores[name]}
         return [row]
 
-    def draw(self, picture: Image.Image) -> None:
-        Pen(picture).points(self.points, self.scores)
+    def mark(self, pen: Marker) -> None:
+        pen.points(self.points, self.scores)
 
 
 def votes(xp: ModuleType, maps: Sequence[Array], size: cells.Size) -> tuple[Array, Array]:
@@ -56,6 +54,11 @@ def near(xp: ModuleType, heat_map: Array, size: cells.Size, position: Array) -> 
 
 
 class LandmarksDecoder(Decoder):
+    meanings: ClassVar = {
+        "points": "The x and y of each of `names`, in pixels of the input.",
+        "scores": "The probability that each is in sight and in that place.",
+    }
+
     @property
     def columns(self) -> tuple[str, ...]:
         return tuple(f"{name}_{part}" for name in self.config.names for part in ("x", "y", "score"))
@@ -73,6 +76,9 @@ class LandmarksDecoder(Decoder):
         # Only the highest peak counts: the mean of two would lie between them, on neither.
         belief = belief * near(xp, maps[0], size, cells.at_peak(xp, logits, cells.centres(xp, maps[0], size)))
         return {"points": cells.average(belief, positions), "scores": cells.sigmoid(xp, visibility) * belief.sum(-1)}
+
+    def heat(self, maps: Sequence[np.ndarray]) -> list[np.ndarray]:
+        return [] if self.config.settings["loss"] == "squared" else [cells.glow(maps[0])]
 
     def result(self, image: str, arrays: Mapping[str, np.ndarray], placement: Placement, threshold: float) -> Landmarks:
         names, points = self.config.names, placement.to_original(arrays["points"]).round(2).tolist()

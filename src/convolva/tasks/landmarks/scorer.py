@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from convolva.errors import InputError
+from convolva.tasks.calibration import Claims
 from convolva.tasks.landmarks.labels import extents, poses
 from convolva.tasks.scorer import Evaluation, Scorer
 from convolva.tasks.spatial.scoring import intervals, mean, strangers, worst
@@ -64,6 +65,11 @@ class LandmarksScorer(Scorer):
             details={"curve": _curve(errors, names)},
             notes=notes,
         )
+
+    def claims(self, predictions: Predictions, samples: Sequence[Sample]) -> Claims:
+        labels = poses(samples, self.config.names)
+        near = _figures(_points(predictions), labels[..., :2], _sizes(predictions))["pck"] == 1
+        return Claims(predictions.arrays["scores"].ravel(), (near & (labels[..., 2] == 1)).ravel())
 
 
 def _points(predictions: Predictions) -> np.ndarray:

@@ -8,18 +8,16 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from types import ModuleType
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, ClassVar
 
 import numpy as np
 
 from convolva.tasks.decoder import Array, Decoder, Result
-from convolva.tasks.drawing import Pen
+from convolva.tasks.drawing import Marker
 from convolva.tasks.spatial import cells
 from convolva.tasks.spatial.boxes import CORNERS, Corners, around, iou, rounded
 
 if TYPE_CHECKING:
-    from PIL import Image
-
     from convolva.data.resize import Placement
 
 AGREEMENT = 0.5  # a cell votes if its box has this IoU with the peak's; the others see another object
@@ -48,9 +46,9 @@ class Localization(Result):
         corners = dict(zip(CORNERS, self.box, strict=True))
         return [{"present": "yes", "label": self.label, "score": self.score, **corners}]
 
-    def draw(self, picture: Image.Image) -> None:
+    def mark(self, pen: Marker) -> None:
         if self.label is not None and self.box is not None:
-            Pen(picture).box(self.box, self.label, self.score)
+            pen.box(self.box, self.label, self.score)
 
 
 def votes(xp: ModuleType, maps: Sequence[Array], size: cells.Size, reach: float) -> tuple[Array, Array, Array]:
@@ -75,6 +73,13 @@ def refine(xp: ModuleType, where: Array, size: cells.Size, box: Array) -> Array:
 
 
 class LocalizeDecoder(Decoder):
+    meanings: ClassVar = {
+        "presence": "The probability that there is an object. Under `threshold`, ignore the other outputs.",
+        "box": "Its x0, y0, x1, y1 in pixels of the input.",
+        "classes": "Its score for each of `names`. The highest is its class.",
+    }
+    scores = "presence"
+
     @property
     def columns(self) -> tuple[str, ...]:
         return ("present", "label", "score", *CORNERS)
@@ -102,6 +107,9 @@ class LocalizeDecoder(Decoder):
         x, y, h, w = (vector[:, column] for column in range(1, 5))
         box = xp.stack([(x - w / 2) * width, (y - h / 2) * height, (x + w / 2) * width, (y + h / 2) * height], -1)
         return {"presence": vector[:, 0], "box": box, "classes": vector[:, 5:]}
+
+    def heat(self, maps: Sequence[np.ndarray]) -> list[np.ndarray]:
+        return [] if self.config.settings["loss"] == "squared" else [cells.glow(maps[0][:, :1])]
 
     def result(
         self, image: str, arrays: Mapping[str, np.ndarray], placement: Placement, threshold: float

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from convolva.data.records import Box, Dataset, Finding, Sample, counted
+from convolva.tasks.calibration import Claims
 from convolva.tasks.localize.decoder import Localization
 from convolva.tasks.scorer import Evaluation, Scorer, proportion_interval
 from convolva.tasks.spatial.boxes import corners, iou, mean_box
@@ -77,11 +78,15 @@ class LocalizeScorer(Scorer):
             notes=notes,
         )
 
-    def tune(self, predictions: Predictions, samples: Sequence[Sample]) -> Config:
-        """The threshold that gets presence right most often, where the pictures show both cases."""
+    def claims(self, predictions: Predictions, samples: Sequence[Sample]) -> Claims:
         present = np.array([the_object(sample) is not None for sample in samples])
         judged = present | np.array([not sample.boxes for sample in samples])
-        scores, present = predictions.arrays["presence"][judged], present[judged]
+        return Claims(predictions.arrays["presence"][judged], present[judged])
+
+    def tune(self, predictions: Predictions, samples: Sequence[Sample]) -> Config:
+        """The threshold that gets presence right most often, where the pictures show both cases."""
+        claims = self.claims(predictions, samples)
+        scores, present = claims.scores, claims.right
         if present.all() or not present.any():
             return self.config
         best = max(_THRESHOLDS, key=lambda threshold: np.sum((scores >= threshold) == present))

@@ -1,0 +1,89 @@
+"""The report's pictures. They come from the store, so none is decoded again, and each is what the network saw."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from itertools import chain, zip_longest
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from convolva.report.explain import Explainer, overlay
+from convolva.report.sketch import Sketch, as_picture, data_uri, unpadded
+
+if TYPE_CHECKING:
+    from PIL import Image
+
+    from convolva.report.evidence import Evidence
+
+MOST_SUSPECTS = 50
+
+
+@dataclass(frozen=True)
+class Figure:
+    sketch: Sketch
+    name: str
+    text: str
+
+
+class Gallery:
+    def __init__(self, evidence: Evidence) -> None:
+        self._evidence, self._scored, self._store = evidence, evidence.scored, evidence.scored.store
+        self._samples = self._scored.samples
+        self.marked = any(sample.boxes or sample.points for sample in self._samples)  # so the pictures need more room
+        self._longest, self._most = (640, 6) if self.marked else (256, 12)
+        shapes = [place.width / place.height for place in self._scored.predictions.placements]
+        self.aspect = round(float(np.clip(np.median(shapes), 0.8, 1.6)), 2)
+        self.typical = self._one_of_each()
+
+    def worst(self) -> list[Figure]:
+        rows = {sample.name: row for row, sample in enumerate(self._samples)}
+        mistakes = self._evidence.evaluation.worst[: 12 if self.marked else 18]
+        return [self._answered(rows[mistake.image], mistake.message) for mistake in mistakes]
+
+    def suspects(self) -> list[Figure]:
+        suspects = self._evidence.suspects[:MOST_SUSPECTS]
+        return [Figure(self._sketch(index, self._picture(index)), one.image, one.message) for index, one in suspects]
+
+    def answers(self) -> list[Figure]:
+        return [self._answered(row) for row in self.typical]
+
+    def explained(self, explainer: Explainer) -> list[Figure]:
+        indices, figures = self._scored.indices[self.typical], []
+        for row, index, heat in zip(self.typical, indices, explainer.heat(self._store.take(indices)), strict=True):
+            picture = overlay(self._picture(index), heat, self._store.placements[index])
+            result = self._scored.predictions.result(row)
+            figures.append(Figure(self._sketch(index, picture), result.image, self._about(row, result.describe())))
+        return figures
+
+    def plain(self, row: int) -> Sketch:
+        index = self._scored.indices[row]
+        return self._sketch(index, self._picture(index))
+
+    def _answered(self, row: int, text: str | None = None) -> Figure:
+        sketch, result = self.plain(row), self._scored.predictions.result(row)
+        sketch.labels = self._samples[row]
+        result.mark(sketch)
+        return Figure(sketch, result.image, text or self._about(row, result.describe()))
+
+    def _about(self, row: int, answer: str) -> str:
+        """Points would make too long a caption."""
+        sample = self._samples[row]
+        if sample.labels and not answer.startswith(f"{sample.labels[0]} "):
+            return f"{answer} (labelled {', '.join(sample.labels)})"
+        return "" if sample.points and len(answer) > 60 else answer
+
+    def _one_of_each(self) -> list[int]:
+        """Rows drawn at random, not for how they turned out, that take turns among the classes."""
+        by_classes: dict[frozenset[str], list[int]] = {}
+        for row in np.random.default_rng(0).permutation(len(self._samples))[:2000].tolist():
+            by_classes.setdefault(frozenset(self._samples[row].classes), []).append(row)
+        turns = chain.from_iterable(zip_longest(*(rows[: self._most] for rows in by_classes.values())))
+        return [row for row in turns if row is not None][: self._most]
+
+    def _picture(self, index: int) -> Image.Image:
+        return as_picture(unpadded(self._store.take([index])[0], self._store.placements[index]))
+
+    def _sketch(self, index: int, picture: Image.Image) -> Sketch:
+        placement = self._store.placements[index]
+        return Sketch(data_uri(picture, self._longest), placement.width, placement.height)

@@ -1,0 +1,74 @@
+"""The report as one HTML file, which has no script and fetches nothing."""
+
+from __future__ import annotations
+
+import os
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from itertools import takewhile
+from pathlib import PurePath
+from typing import TYPE_CHECKING
+
+from convolva.backend import Backend, Forward
+from convolva.report import charts, inside
+from convolva.report.evidence import Evidence
+from convolva.report.explain import Explainer, NoHeatMap
+from convolva.report.gallery import Gallery
+from convolva.report.markup import render
+from convolva.report.metrics import metric
+from convolva.report.tables import Confusion, columns_of
+from convolva.report.verdict import SPLITS, judge
+
+if TYPE_CHECKING:
+    from convolva.data.records import Finding
+    from convolva.tasks.network import TaskNetwork
+
+# For a dozen pictures, compiling the early stages would take longer than it saves.
+_PYTORCH = Backend("torch-cpu", "float32")
+
+
+def report_page(evidence: Evidence, network: TaskNetwork, forward: Forward, layers: Sequence[Sequence[str]]) -> bytes:
+    """`network` is a copy in eval mode of what `forward` runs, and `layers` are the rows of its summary."""
+    config, evaluation, scored = evidence.config, evidence.evaluation, evidence.scored
+    gallery, explained = Gallery(evidence), []
+    with suppress(NoHeatMap):
+        explainer = Explainer(
+            scored.predictions.decoder, forward, lambda: network, lambda early: _PYTORCH.forward(lambda: early, config)
+        )
+        explained = gallery.explained(explainer)
+    example = gallery.typical[0]
+    inputs = _PYTORCH.normalise(scored.store.take([scored.indices[example]]), config)
+    findings: dict[str, list[Finding]] = defaultdict(list)
+    for finding in evidence.findings:
+        findings[finding.kind].append(finding)
+    confused = evaluation.details.get("confusion")
+    return render(
+        "report.html",
+        evidence=evidence,
+        config=config,
+        evaluation=evaluation,
+        past=evidence.past,
+        scored=SPLITS[evaluation.split],
+        verdict=judge(evidence),
+        metric=metric,
+        plot=charts,
+        charts=list(charts.charts(evidence)),
+        confusion=Confusion.of(confused, config.names) if confused else None,
+        columns=columns_of(evaluation.per_name),
+        gallery=gallery,
+        explained=explained,
+        example=gallery.plain(example),
+        filters=inside.filters(network),
+        stages=inside.feature_maps(network, inputs),
+        layers=layers,
+        findings=findings,
+        short=_without_folder([sample.name for sample in scored.store.samples]),
+    )
+
+
+def _without_folder(paths: Sequence[str]) -> Callable[[str], str]:
+    """A report gets passed on, and its reader has no use for where the data lay."""
+    first, last = (PurePath(path).parent.parts for path in (min(paths), max(paths)))
+    shared = PurePath(*(part for part, _ in takewhile(lambda pair: pair[0] == pair[1], zip(first, last, strict=False))))
+    return lambda text: text.replace(f"{shared}{os.sep}", "") if shared.name else text

@@ -1,0 +1,261 @@
+"""The debugging checklist, run on a model and put into plain words."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from itertools import accumulate
+from typing import Literal
+
+from convolva.data.records import counted
+from convolva.report.evidence import Evidence, Past
+from convolva.report.metrics import metric
+
+Level = Literal["good", "note", "warning"]
+
+SPLITS = {"train": "training picture", "val": "validation picture", "test": "test picture", "all": "picture"}
+
+REBOUND = 1.15  # of the validation loss, from its lowest
+JUMP = 1.3  # of the training loss, from its lowest so far
+FLAT = 0.95  # a loss that stays above this share of an earlier one has not moved
+GAPS = (0.05, 0.2)  # between training and validation accuracy: worth a note, and a warning
+FEW = 20  # examples of a class
+WIDE = 0.05  # half of a confidence interval
+MISCALIBRATED = 0.05
+
+
+@dataclass(frozen=True)
+class Check:
+    level: Level
+    text: str
+    advice: str = ""
+
+
+@dataclass(frozen=True)
+class Verdict:
+    result: Check
+    checks: dict[str, Check]  # by topic
+
+    @property
+    def advice(self) -> list[str]:
+        """What to try next, the answers to warnings first."""
+        checks = sorted([self.result, *self.checks.values()], key=lambda check: check.level != "warning")
+        return [check.advice for check in checks if check.advice]
+
+
+def judge(evidence: Evidence) -> Verdict:
+    checks = {topic: examine(evidence) for topic, examine in _CHECKLIST.items()}
+    return Verdict(result(evidence), {topic: check for topic, check in checks.items() if check})
+
+
+def result(evidence: Evidence) -> Check:
+    evaluation, name = evidence.evaluation, evidence.headline
+    measure, value = metric(name), evaluation.metrics[name]
+    pictures = counted(evaluation.images, SPLITS[evaluation.split])
+    if math.isnan(value):
+        return Check("warning", f"Its {measure.title} cannot be measured on these {pictures}.")
+    low, high = evaluation.intervals.get(name, (value, value))
+    text = f"On {pictures}, its {measure.title} is {measure.show(value)}"
+    text += f", and on more like them expect {measure.show(low)} to {measure.show(high)}." if low < high else "."
+    guess = evaluation.guess_metrics.get(name, math.nan)
+    if min(evidence.sign * low, evidence.sign * high) <= evidence.sign * guess:
+        return Check(
+            "warning",
+            f"{text} That is not clearly better than a trivial guess, which scores {measure.show(guess)}.",
+            "Do not rely on this model yet. Check in the pictures below that each label belongs to its picture.",
+        )
+    return Check("good", text + ("" if math.isnan(guess) else f" A trivial guess scores {measure.show(guess)}."))
+
+
+def overfitting(evidence: Evidence) -> Check | None:
+    if not (past := evidence.past):
+        return None
+    if not past.validation:
+        return Check("warning", "Without validation pictures there is no telling.", "Train with --val 0.2.")
+    validated = [epoch for epoch in past.steps if math.isfinite(epoch.val.get("loss", math.nan))] or [past.best]
+    lowest, last = min(validated, key=lambda epoch: epoch.val["loss"]), validated[-1]
+    more = "Add training pictures: more variety is the surest cure for overfitting."
+    if last.val["loss"] > REBOUND * lowest.val["loss"] + 0.01 and last.train["loss"] < lowest.train["loss"]:
+        return Check(
+            "warning",
+            f"It began to memorise. After epoch {lowest.number} the validation loss rose from {lowest.val['loss']:.3g} "
+            f"to {last.val['loss']:.3g}, while the training loss fell. Epoch {past.best.number} was kept.",
+            f"{more} Or try a higher --weight-decay, or fewer --epochs.",
+        )
+    train, val, name = past.best.train, past.best.val, evidence.headline
+    shown, gap = metric(name), train.get(name, math.nan) - val.get(name, math.nan)
+    losses = f"The loss is {train['loss']:.3g} on training pictures and {val['loss']:.3g} on validation pictures."
+    if gap > GAPS[0]:
+        text = f"Its {shown.title} is {shown.show(train[name])} in training and {shown.show(val[name])} in validation."
+        if gap > GAPS[1]:
+            return Check("warning", f"{text} Much of what it learned holds only for the training pictures.", more)
+        return Check("note", f"{text} Such a gap is usual, and more pictures would narrow it.", more)
+    if math.isnan(gap) and val["loss"] > 2 * train["loss"] + 0.1:
+        return Check("note", f"{losses} It fits the pictures that it knows much better than new ones.", more)
+    earlier = validated[len(validated) * 2 // 3 - 1]
+    if last.val["loss"] < 0.85 * earlier.val["loss"] and val["loss"] < 1.1 * train["loss"]:
+        return Check(
+            "note",
+            f"None: it was still improving when it stopped. {losses}",
+            f"Train for longer: --epochs {2 * last.number}.",
+        )
+    return Check("good", f"No sign of it. {losses}")
+
+
+def learning_rate(evidence: Evidence) -> Check | None:
+    if not (past := evidence.past):
+        return None
+    lr, losses = past.recipe["lr"], [epoch.train["loss"] for epoch in past.steps]
+    lower = f"Lower the learning rate: --lr {lr / 10:.2g}."
+    if past.diverged:
+        return Check("warning", f"At {lr:g} it was too high: the loss diverged, and training stopped early.", lower)
+    if not losses:
+        return Check(
+            "good",
+            "None was needed: the last layer was solved for exactly, on frozen features.",
+            "Tune more of the network with --transfer partial. It takes longer and often gains a few points."
+            if past.options.get("transfer") == "head"
+            else "",
+        )
+    for epoch, loss, lowest in zip(past.steps[1:], losses[1:], accumulate(losses, min), strict=False):
+        if loss > JUMP * lowest + 0.1 * losses[0]:
+            text = f"At {lr:g} it looks too high: in epoch {epoch.number} the training loss jumped from {lowest:.3g}"
+            return Check("warning", f"{text} to {loss:.3g}.", lower)
+    return _progress(past, losses)
+
+
+def _progress(past: Past, losses: list[float]) -> Check:
+    lr = past.recipe["lr"]
+    if not past.best.number:
+        return Check(
+            "note",
+            f"Tuning at {lr:g} never beat the last layer that was solved for beforehand, so that one was kept.",
+            f"Try a gentler learning rate, --lr {lr / 3:.2g}, or save the time with --transfer head.",
+        )
+    if len(losses) < 3:
+        return Check("note", f"{counted(len(losses), 'epoch')} at {lr:g} is too short a run to judge it by.")
+    course = f"from {losses[0]:.3g} to {losses[-1]:.3g}"
+    if min(losses) > FLAT * losses[0] and past.history[0].number:  # a solved head leaves the loss little to fall
+        return Check(
+            "warning",
+            f"At {lr:g} the training loss hardly moved, {course}. The rate is too low, or so high that units died.",
+            f"Try --lr {lr * 10:.2g} and --lr {lr / 10:.2g}, and keep the one under which the loss falls.",
+        )
+    return Check("good", f"At {lr:g}, the training loss went {course} without a jump.")
+
+
+def normalisation(evidence: Evidence) -> Check:
+    mean, spread = evidence.input_statistics()
+    text = f"The network receives values with mean {mean:z.2f} and spread {spread:.2f}"
+    faults = {"dark": mean < -1.5, "bright": mean > 1.8, "low in contrast": spread < 0.25, "harsh": spread > 2.5}
+    if not any(faults.values()):
+        return Check("good", f"{text}, near enough to the 0 and 1 that it is made for.")
+    how = " and ".join(word for word, found in faults.items() if found)
+    return Check(
+        "warning",
+        f"{text}, far from the 0 and 1 that it is made for: to it, these pictures are very {how}.",
+        "Check the pictures' exposure and bit depth. If they are as they should be, train on pictures like them "
+        "with --transfer full, so that every layer adapts.",
+    )
+
+
+def leaks(evidence: Evidence) -> Check | None:
+    evaluation, past, name = evidence.evaluation, evidence.past, evidence.headline
+    group = "If pictures share a patient, a video or a specimen, train with --group to keep each on one side."
+    if evidence.seen:
+        return Check(
+            "warning",
+            f"It learned from {evidence.seen:,} of the pictures that it is scored on, so the figures flatter it.",
+            "Score it on pictures that it has never seen.",
+        )
+    if found := evidence.found("leak"):
+        return Check(
+            "warning",
+            f"The splits overlap in {counted(len(found), 'place')}. The pictures that leak are left out of the score.",
+            "Remove the overlap between the splits. The data checks below name the files.",
+        )
+    shown, value = metric(name), evaluation.metrics[name]
+    if past and name in past.intervals and name in evaluation.intervals:
+        before, now = ([evidence.sign * end for end in one.intervals[name]] for one in (past, evaluation))
+        if max(now) < min(before):
+            return Check(
+                "warning",
+                f"It scored {shown.show(past.validation[name])} in validation but {shown.show(value)} here. Either the "
+                "validation pictures were too like the training ones, or these are of another kind.",
+                f"{group} Otherwise add pictures like these to the training data.",
+            )
+    if evidence.seen is None:
+        return None
+    text = "No scored picture is a copy of one that it learned from."
+    if evaluation.split == "all":  # without the training pictures at hand, only their digests can be compared
+        text = "No scored picture is an exact copy of one that it learned from."
+    if shown.share and value >= 0.99 and past and "group" not in past.options:
+        return Check("note", f"{text} But so high a score can come from near neighbours, such as video frames.", group)
+    return Check("good", text)
+
+
+def amount(evidence: Evidence) -> Check:
+    evaluation, past, shown = evidence.evaluation, evidence.past, metric(evidence.headline)
+    learned = f"It learned from {counted(past.taught, 'picture')}. " if past else ""
+    if past and (rare := sorted((count, name) for name, count in past.counts.items() if count < FEW)):
+        names = ", ".join(f"{name} ({count})" for count, name in rare[:5])
+        names += f" and {len(rare) - 5:,} more" if len(rare) > 5 else ""
+        return Check(
+            "warning",
+            f"{learned}There are too few examples of {names}.",
+            f"Label more examples of the rarest, such as {rare[0][1]}. Fifty of each is a fair start.",
+        )
+    low, high = evaluation.intervals.get(evidence.headline, (0, 0))
+    if (high - low) / 2 > (WIDE if shown.share else 2 * WIDE * (high + low) / 2):
+        return Check(
+            "note",
+            f"{learned}With {counted(evaluation.images, 'picture')} to score it on, its {shown.title} is known "
+            "only roughly, and a small difference between two models means nothing.",
+            "Score it on more pictures. Four times as many halve the uncertainty.",
+        )
+    return Check("good", f"{learned}{counted(evaluation.images, 'picture')} are enough to measure it by.")
+
+
+def labels(evidence: Evidence) -> Check | None:
+    conflicts, suspects = evidence.found("conflict"), evidence.suspects
+    if conflicts:
+        return Check(
+            "warning",
+            f"Copies of {counted(len(conflicts), 'picture')} carry different labels.",
+            "Settle the conflicting labels, which the data checks below name.",
+        )
+    if suspects:
+        return Check(
+            "note",
+            f"Judged by all the others, the label of {counted(len(suspects), 'picture')} looks doubtful.",
+            "Look through the likely wrong labels below, correct those that are, and train again.",
+        )
+    return None
+
+
+def confidence(evidence: Evidence) -> Check | None:
+    claims = evidence.claims
+    if len(claims.scores) < 100:
+        return None
+    # What chance alone would leave of the error, were every score exactly right.
+    scores, _, counts = claims.binned()
+    chance = float((0.8 * (scores * (1 - scores) * counts).clip(0) ** 0.5).sum() / counts.sum())
+    text = f"On average a score lies {claims.error:.3f} from the share of such answers that is right"
+    if claims.error <= MISCALIBRATED:
+        return Check("good", f"{text}, so scores can be read as probabilities.")
+    if claims.error <= 1.5 * chance:
+        return Check("good", f"{text}, about what chance would give with so few pictures.")
+    lean = "surer" if claims.scores.mean() > claims.right.mean() else "less sure"
+    return Check("note", f"{text}. It is {lean} than it should be, so do not read its scores as probabilities.")
+
+
+_CHECKLIST: dict[str, Callable[[Evidence], Check | None]] = {
+    "Overfitting": overfitting,
+    "Learning rate": learning_rate,
+    "Input normalisation": normalisation,
+    "Leaks": leaks,
+    "Amount of data": amount,
+    "Labels": labels,
+    "Confidence": confidence,
+}
