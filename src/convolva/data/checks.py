@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import re
-import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 
@@ -57,7 +56,7 @@ def check_classes(dataset: Dataset, samples: Sequence[Sample]) -> Iterator[Findi
         yield Finding("single-class", f"every picture is of {dataset.names[0]}; a classifier needs two classes or more")
     spellings = defaultdict(list)
     for name in dataset.names:
-        spellings[re.sub(r"[\s_]|(?<=\w)-(?=\D)|\.$", "", unicodedata.normalize("NFKC", name).casefold())].append(name)
+        spellings[re.sub(r"[\s_]|(?<=\w)-(?=\D)", "", name.casefold())].append(name)
     for alike in spellings.values():
         if len(alike) > 1 and len(alike[0]) > 2:  # `a` and `A` are two letters to read
             yield Finding(

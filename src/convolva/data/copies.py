@@ -31,6 +31,7 @@ _RADIUS = 4.0  # root-mean-square grey levels between the thumbnails of copies, 
 _DIMENSIONS = 48
 _BLOCK, _WINDOW = 256, 8192  # each block of the sorted order is compared with this many after its start
 _NEAREST = 6
+_THUMBNAIL_SLACK = 2.0  # grey levels: thumbnails come from reduced decodes, and this sieve must lose no copy
 _CLOSE_UP = 256  # the longest side of the last comparison
 _ONCE_A_JPEG = 12.0  # the coarseness that a lossless file may hide,
 _TINY = 64  # unless it is as small as digits are, where a pixel or two tell pictures apart
@@ -142,7 +143,7 @@ def _look_alike(prints: Fingerprints, pairs: np.ndarray) -> Iterator[tuple[int, 
         other = b[:, :, ::-1] if mirrored else b
         excess = _excess(prints, pairs, a @ _LUMA, other @ _LUMA)
         tint = np.abs((a - other) - ((a - other) @ _LUMA)[..., None])
-        alike = (excess <= 0) & (tint <= colour_slack).all((1, 2, 3))
+        alike = (excess <= _THUMBNAIL_SLACK) & (tint <= colour_slack).all((1, 2, 3))
         yield from ((first, second, mirrored) for first, second in pairs[alike].tolist())
 
 

@@ -226,6 +226,7 @@ def yolo(tmp_path):
         "path: ../datasets/pets\ntrain: [train/images]\nval: valid\ntest:\nnames:\n  0: no\n  1: cat",
         "train: train.txt\nval: valid\nnames: [no, cat]",
         "names: [no, cat]",
+        "# pets\rnames: [no, cat]\r",
     ],
 )
 def test_yolo_configurations(yolo, config, monkeypatch):

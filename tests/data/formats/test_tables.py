@@ -71,8 +71,8 @@ def test_repeated_rows_are_several_labels_unless_they_are_a_slip(read):
     assert labels(read("file,label\na.jpg,x\na.jpg,y\nb.jpg,x")) == [("x",), ("y",), ("x",)]
 
 
-def test_one_name_in_two_letter_cases_is_one_class(read):
-    dataset = read("file,label\na.jpg,Cat\nb.jpg,cat\nc.jpg,cat\nd.jpg,dog")
+def test_one_name_typed_in_several_ways_is_one_class(read):
+    dataset = read("file,label\na.jpg,Cat\nb.jpg,cat.\nc.jpg,cat\nd.jpg,dog")
     assert dataset.names == ("cat", "dog") and "'Cat'" in said(dataset, "similar-names")
     assert len(read("file,label\na.jpg,AaBb\nb.jpg,aabb\nc.jpg,AABB").names) == 3
 

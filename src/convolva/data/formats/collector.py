@@ -14,6 +14,8 @@ from convolva.data.images import UnreadableImage, read_header
 from convolva.data.records import Box, Dataset, Finding, Point, Sample, Split, counted
 from convolva.errors import InputError
 
+_NARROW = {wide: wide - 0xFEE0 for wide in range(0xFF01, 0xFF5F)}
+
 
 class Collector:
     def __init__(self, tree: Tree, format_name: str) -> None:
@@ -101,18 +103,20 @@ class Collector:
             self.note("format", message, *pictures)
 
     def unlabelled(self, names: Sequence[str]) -> None:
+        self.mentioned.update(map(Path, names))
         if names:
             self.note("unlabelled", f"left out for having no label: {counted(len(names), 'picture')}", *names)
 
     def _with_one_spelling(self) -> list[Sample]:
-        """`cat`, `Cat` and `CAT` are one class. `a` and `A` are two, and so are the genotypes `AaBb` and `aabb`."""
+        """`cat`, `Cat` and `cat.` are one class. `a` and `A` are two, and so are the genotypes `AaBb` and `aabb`."""
+        uses = _uses(self.samples)
         spellings = defaultdict(list)
-        for name, _ in _uses(self.samples).most_common():
-            spellings[name.casefold()].append(name)
+        for name in sorted(uses, key=lambda name: (-uses[name], name != _tidied(name).lower(), name)):
+            spellings[_tidied(name).casefold()].append(name)
         usual: dict[str, str] = {}
-        for first, *others in spellings.values():
-            plain = {first.lower(), first.upper(), first.capitalize(), first.title()}
-            if others and len(first) > 2 and plain >= {first, *others}:
+        for folded, (first, *others) in spellings.items():
+            plain = {folded, folded.upper(), folded.capitalize(), folded.title()}
+            if others and len(folded) > 2 and plain >= set(map(_tidied, [first, *others])):
                 usual |= dict.fromkeys(others, first)
                 self.note("similar-names", f"{' and '.join(map(repr, others))} is taken to be the class {first!r}")
         if not usual:
@@ -125,6 +129,11 @@ class Collector:
             )
             for sample in self.samples
         ]
+
+
+def _tidied(name: str) -> str:
+    """Without a full stop, or the wide letters of an East Asian keyboard."""
+    return name.translate(_NARROW).removesuffix(".")
 
 
 def _uses(samples: list[Sample]) -> Counter[str]:

@@ -154,5 +154,4 @@ def _add(collector: Collector, pictures: list[list[Sample]]) -> None:
             for sample in labelled.values():
                 collector.add(sample)
     blank = [rows[0] for rows in pictures if not several and not any(sample.labels for sample in rows)]
-    collector.mentioned.update(Path(sample.name) for sample in blank)
     collector.unlabelled([sample.name for sample in blank])

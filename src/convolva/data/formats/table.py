@@ -104,10 +104,16 @@ class Table:
 
     def numbers(self, columns: Sequence[int | None]) -> Callable[[Row], list[float]]:
         """A reader of these columns, which gives NaN for a blank. The columns as a whole tell 1,5 from 1,500."""
-        marks = {_decimal_mark(row[column]) for row in self.rows for column in columns} - {None}
+        cells = {row[column] for row in self.rows for column in columns}
+        marks = set(map(_decimal_mark, cells)) - {None}
         decimal = marks.pop() if len(marks) == 1 else None
 
         def number(row: Row, column: int | None) -> float:
+            if decimal != ",":
+                try:
+                    return float(row[column])
+                except ValueError:
+                    pass
             cell = re.sub(r"[\s'\u2019]|px$", "", unicodedata.normalize("NFKC", row[column])).replace("\u2212", "-")
             if cell.lower() in BLANKS:
                 return math.nan

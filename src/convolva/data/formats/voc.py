@@ -28,7 +28,7 @@ def find(tree: Tree) -> list[Path]:
 
 def read(tree: Tree, files: list[Path]) -> Dataset:
     collector = Collector(tree, NAME)
-    lists = {folder: _lists(tree, folder) for folder in {file.parent for file in files}}
+    lists = {folder: _lists(collector, folder) for folder in {file.parent for file in files}}
     complete = {folder for folder, listed in lists.items() if any("train" in splits for splits in listed.values())}
     wanted = set(_names(tree.source)) if _is_list(tree) else None
     unlisted = []
@@ -69,16 +69,18 @@ def _is_list(tree: Tree) -> bool:
     return not tree.is_folder and tree.source.suffix == ".txt" and "imagesets" in folders
 
 
-def _lists(tree: Tree, annotations: Path) -> Lists:
+def _lists(collector: Collector, annotations: Path) -> Lists:
     """The splits of each name, from the `ImageSets` beside a folder of annotations."""
-    if not tree.is_folder:
+    if not collector.tree.is_folder:
         return {}
     sets = [folder for folder in above(annotations).glob("[Ii]mage[Ss]ets") if folder.is_dir()]
     files = [file for folder in sets for file in walk(folder) if file.parent.name.lower() in ("main", "imagesets")]
     lists: Lists = {}
     for file in sorted(files, key=lambda file: file.stem.lower() == "trainval"):
         if split := split_named(file.stem):
-            for name in _names(file):
+            if not (names := _names(file)):
+                collector.note("split", f"{file} is empty, so it sets no pictures aside", file)
+            for name in names:
                 splits = lists.setdefault(name, [])
                 if file.stem.lower() != "trainval" or "val" not in splits:
                     splits += [split] * (split not in splits)

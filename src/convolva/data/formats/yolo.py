@@ -41,7 +41,7 @@ def find(tree: Tree) -> list[Path]:
     stems = {picture.stem for picture in tree.pictures} if texts else set()
     paired = [file for file in texts if file.stem in stems]
     paired = paired or [file for picture in tree.pictures[:20] if (file := _label_file(picture))]  # given `images`
-    return [file for file in paired[:: 1 + len(paired) // 100] if _ROW.match(read_bytes(file))]
+    return [file for file in paired[:: 1 + len(paired) // 100] if _ROW.match(read_bytes(file)[:200])]
 
 
 def read(tree: Tree, files: list[Path]) -> Dataset:
@@ -54,12 +54,7 @@ def read(tree: Tree, files: list[Path]) -> Dataset:
     splits = _listed_splits(collector, config_file, config) if config_file == files[0] else {}
     crowded = []
     for split, pictures in (splits or {None: tree.pictures}).items():
-        labels = {picture: _label_file(picture) for picture in pictures}
-        # A picture of nothing needs no file, but a folder without any has not been labelled.
-        labelled = {picture.parent for picture, file in labels.items() if file}
-        for picture, file in labels.items():
-            if picture.parent not in labelled:
-                continue
+        for picture, file in _labelled(collector, pictures, split).items():
             try:
                 instances = _instances(file, schema) if file else []
             except InputError as error:
@@ -68,24 +63,13 @@ def read(tree: Tree, files: list[Path]) -> Dataset:
             boxes = [instance.box for instance in instances if instance.box]
             collector.add_located(picture, split, boxes, largest_points(instances), "fractions")
             crowded += [picture] * (sum(bool(instance.points) for instance in instances) > 1)
-        if bare := [picture for picture, file in labels.items() if not file and picture.parent in labelled]:
-            collector.note(
-                "unlabelled", f"taken as empty for having no label file: {counted(len(bare), 'picture')}", *bare
-            )
-        if not labelled and split in (None, "train"):
-            raise InputError(
-                f"{tree.source}: no YOLO label files were found for {counted(len(pictures), 'picture')}. "
-                "The labels of images/a.jpg belong in labels/a.txt or images/a.txt"
-            )
-        if not labelled and not tree.is_folder:
-            collector.unlabelled(list(map(str, pictures)))
     collector.note_crowded(crowded)
     return collector.dataset("points" if schema.landmarks else "boxes", schema.landmarks, schema.mirror)
 
 
 def _parse(file: Path) -> dict[str, Any] | None:
     content = read_bytes(file)
-    if not re.search(rb"(?m)(^|[{,])\W*(names|nc)\W*:", content.replace(b"\0", b"")):
+    if not re.search(rb"(?m)(^|[{,\r])[^\w\r\n]{0,16}(names|nc)\W{0,4}:", content.replace(b"\0", b"")):
         return None
     import yaml
 
@@ -175,6 +159,22 @@ def _pictures(collector: Collector, place: Path) -> list[Path]:
         return [file for file in walk(place) if is_image(file)]
     lines = filter(None, map(str.strip, read_text(place).splitlines()))
     return [picture for line in lines if (picture := collector.locate(line, place))]
+
+
+def _labelled(collector: Collector, pictures: list[Path], split: Split | None) -> dict[Path, Path | None]:
+    """Pictures and their label files. One of nothing needs no file, but a folder without any has not been labelled."""
+    files = {picture: _label_file(picture) for picture in pictures}
+    folders = {picture.parent for picture, file in files.items() if file}
+    if not folders and split in (None, "train"):
+        raise InputError(
+            f"{collector.tree.source}: no YOLO label files were found for {counted(len(pictures), 'picture')}. "
+            "The labels of images/a.jpg belong in labels/a.txt or images/a.txt"
+        )
+    labelled = {picture: file for picture, file in files.items() if picture.parent in folders}
+    if bare := [picture for picture, file in labelled.items() if not file]:
+        collector.note("unlabelled", f"taken as empty for having no label file: {counted(len(bare), 'picture')}", *bare)
+    collector.unlabelled([str(picture) for picture in files if picture not in labelled])
+    return labelled
 
 
 def _label_file(picture: Path) -> Path | None:
