@@ -102,6 +102,8 @@ def _pad(t: Tracer, x: Tensor, pad: Sequence[int], mode: str = "constant", value
 def _linear(t: Tracer, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     view = t.view(x)
     require(view in ("flat", "last") and weight.ndim == 2 and weight.shape[1] == x.shape[-1])
+    # Packing a large matrix at every step costs more than PyTorch takes to use it on a few rows.
+    require(not (t.differentiable and weight.numel() > 1 << 22 and x.shape[:-1].numel() < 256))
     source = t.image(x, view)
     n, _, height, width = t.nodes[source].image
     window = Window((height, width) if view == "flat" else (1, 1))

@@ -114,7 +114,7 @@ def from_batch(s: Schedule, norm: Norm, x: Image, out: Affine) -> None:
     pivot = x.data + (x.height // 2 * x.width + x.width // 2) * x.pitch
     sums = Sums.over(s, x)
     shared = {"pivot": pivot, "sums": sums, "channels": x.channels, "total": x.pixels}
-    s.add(sum_moments(), sums.parts, x=x, **shared)
+    s.add(sum_moments(), sums.parts, backwards=True, x=x, **shared)
     s.add(use_moments(), ceil_div(x.channels, s.isa.lanes), norm=norm, out=out, **shared)
 
 

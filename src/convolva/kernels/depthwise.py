@@ -14,11 +14,11 @@ from convolva.kernels.activations import Activation
 from convolva.kernels.direct import Epilogue
 from convolva.kernels.emit import I32, I64, PTR, Emitter, Pointer, Value
 from convolva.kernels.images import Image, Pixels, Window, raster, table_size
-from convolva.kernels.memory import Address, constant, room, zeros
+from convolva.kernels.memory import Address, constant, room, table, zeros
 from convolva.kernels.program import Schedule, ceil_div
 from convolva.kernels.routine import routine
 from convolva.kernels.weight_gradient import collect
-from convolva.kernels.weights import Filters, read
+from convolva.kernels.weights import Filters
 
 LONGEST = 15  # taps along a side; the code grows with it
 
@@ -178,7 +178,7 @@ def arrange_taps(
 ) -> None:
     tap = source + taps.of(I32)[e.task]
     for c in e.strips(channels):
-        value = e.variable(read(tap, starts, c, consecutive=False))
+        value = e.variable(tap.pick(starts, c))
         with e.when(gain.given):
             value.value *= gain[c]
         (out + e.task * channels)[c] = value.value
@@ -191,7 +191,7 @@ def pack(s: Schedule, filters: Filters, target: Address, gain: Address | None = 
         arrange_taps(),
         tasks=len(taps),
         source=filters.data,
-        starts=constant(filters.offsets("g")),
+        starts=table(filters.offsets("g")),
         taps=constant(taps),
         gain=gain,
         channels=filters.groups,

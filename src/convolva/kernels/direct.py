@@ -7,11 +7,13 @@ from dataclasses import dataclass
 from convolva.kernels.activations import IDENTITY, Activation
 from convolva.kernels.emit import Emitter, Pointer, Value
 from convolva.kernels.images import Image, Pixels, Rows, Window
-from convolva.kernels.matmul import ROWS, Left, multiply
+from convolva.kernels.isa import ROWS
+from convolva.kernels.lookahead import Progress, lookahead
+from convolva.kernels.matmul import Left, multiply
 from convolva.kernels.memory import Address
-from convolva.kernels.packing import LINES, Width, quantise, words
+from convolva.kernels.packing import LINES, Width, known_length, lines_at_once, quantise, words
 from convolva.kernels.patches import Grid, Patch, move_patches
-from convolva.kernels.program import Schedule, ceil_div
+from convolva.kernels.program import Cut, Pieces, Schedule, ceil_div
 from convolva.kernels.routine import routine
 from convolva.kernels.weights import Packed, Weights
 
@@ -31,6 +33,7 @@ class Epilogue:
 def _left(
     e: Emitter,
     paired: bool,
+    known: int,
     patch: Patch | None,
     x: Pixels,
     grid: Grid,
@@ -45,14 +48,14 @@ def _left(
         return Left(x.rows.row(first), x.pitch), e.scratch
     packed, balance = Rows(e.scratch, words(w.terms, paired) | 1), w.balance + group * w.terms
     if not patch:
-        quantise(e, x.rows.at(first), count, w.terms, balance, packed)
+        quantise(e, known, x.rows.at(first), count, w.terms, balance, packed)
     elif not paired:
         move_patches(patch, False)(e, image=x, grid=grid, first=first, count=count, matrix=packed)
     else:
         stage = Rows(_aligned(packed, count), (w.terms + 15) & -16)
-        for start, lines in e.blocks(count, LINES):
+        for start, lines in e.blocks(count, lines_at_once(e, w.terms)):
             move_patches(patch, False)(e, image=x, grid=grid, first=first + start, count=lines, matrix=stage)
-            quantise(e, stage, lines, w.terms, balance, packed.at(start))
+            quantise(e, known, stage, lines, w.terms, balance, packed.at(start))
     return Left(packed.data, packed.pitch), _aligned(packed, count)
 
 
@@ -64,6 +67,7 @@ def _aligned(matrix: Rows, rows: Value) -> Pointer:
 def convolve(
     e: Emitter,
     paired: bool,
+    known: int,
     patch: Patch | None,
     last: Width,
     activation: Activation,
@@ -72,50 +76,46 @@ def convolve(
     w: Weights,
     y: Pixels,
     bias: Pointer,
-    addend: Rows,
-    pixels: Value,
-    block: Value,
-    span: Value,
+    addend: Pixels,
+    blocks: Pieces,
+    spans: Pieces,
 ) -> None:
-    """A task is a `span` of filters, on a `block` of pixels, in one group."""
+    """A task is a span of filters, on a block of pixels, in one group."""
     rest, group = divmod(e.task, w.groups)
-    span_index, block_index = divmod(rest, (pixels + block - 1) // block)
-    (first, count), (column, columns) = e.share(block_index, block, pixels), e.share(span_index, span, w.columns)
-    a, _ = _left(e, paired, patch, x, Grid(y.height, y.width), first, count, w, group)
+    span_index, block_index = divmod(rest, blocks.pieces)
+    (first, count), (column, columns) = blocks.piece(block_index), spans.piece(span_index)
+    a, _ = _left(e, paired, known, patch, x, Grid(y.height, y.width), first, count, w, group)
     b, channel = w.panels(group, paired, column, columns), group * w.columns + column
     bias = (bias + channel).otherwise(e.null, bias.given)
-    multiply(
-        e, paired, last, a, b, count, y.rows.at(first, channel), bias, addend.at(first, channel), activation, b.data
+    ahead = Progress(first + count, count, y.height * y.width)
+    soon = lookahead(
+        e, count, w.columns, w.groups, ahead.span(x, patch.window.reach[0] if patch else 0), ahead.span(addend)
     )
+    out, extra = y.rows.at(first, channel), addend.rows.at(first, channel)
+    multiply(e, paired, last, a, b, count, out, bias, extra, activation, b.data, soon)
 
 
-def split(s: Schedule, rows: int, most: int, w: Packed) -> tuple[int, int]:
+def split(s: Schedule, rows: int, most: int, w: Packed) -> tuple[Cut, Cut]:
     """Rows and columns for each task. With few rows, threads split the columns, so that each weight is read once."""
     if w.groups == 1 and w.columns >= s.threads * s.isa.panel and rows <= min(most, w.columns // 2):
-        return rows, s.block(w.columns, w.columns, s.isa.panel)
-    return s.block(rows, most, ROWS), w.columns
-
-
-def _block(w: Packed, paired: bool) -> int:
-    """Few rows while the weights stay in cache. Otherwise many, to pay for reading them."""
-    return 48 if w.matrix <= CACHE_WORDS else max(48, min(204, CACHE_WORDS // words(w.terms, paired)))
+        return Cut(rows, 1, 1), s.cut(w.columns, w.columns, s.isa.panel)
+    return s.cut(rows, most, ROWS), Cut(w.columns, 1, 1)
 
 
 def forward(s: Schedule, x: Image, w: Packed, y: Image, window: Window, paired: bool, epilogue: Epilogue) -> None:
-    block, span = split(s, y.pixels, _block(w, paired), w)
+    blocks, spans = split(s, y.pixels, max(48, min(204, CACHE_WORDS // words(w.terms, paired))), w)
     patch = Patch.of(x, window, x.channels // w.groups)
     s.add(
-        convolve(paired, patch, Width.last(w.columns, s.isa), epilogue.activation),
-        tasks=w.groups * ceil_div(y.pixels, block) * ceil_div(w.columns, span),
-        scratch=block * (words(w.terms, paired) + 1) + (LINES + 1) * (w.terms + 16),
+        convolve(paired, known_length(w.terms, paired), patch, Width.last(w.columns, s.isa), epilogue.activation),
+        tasks=w.groups * blocks.pieces * spans.pieces,
+        scratch=blocks.longest * (words(w.terms, paired) + 1) + (LINES + 1) * (w.terms + 16),
         x=x,
         w=w,
         y=y,
         bias=epilogue.bias,
         addend=epilogue.addend,
-        pixels=y.pixels,
-        block=block,
-        span=span,
+        blocks=blocks,
+        spans=spans,
     )
 
 
@@ -123,6 +123,7 @@ def forward(s: Schedule, x: Image, w: Packed, y: Image, window: Window, paired: 
 def convolve_transposed(
     e: Emitter,
     paired: bool,
+    known: int,
     patch: Patch,
     last: Width,
     *,
@@ -155,9 +156,10 @@ def convolve_transposed(
         first = image * area + start
         n, y = divmod((first + rows - 1) // dy.width, dy.height)
         prepare(n * dx.height + e.min(y * patch.window.stride[0] + patch.window.reach[0], dx.height))
-        a, free = _left(e, paired, None, dy, grid, first, rows, w, group)
+        a, free = _left(e, paired, known, None, dy, grid, first, rows, w, group)
         patches = Rows(free, ((w.columns + 15) & -16) | 16)
-        multiply(e, paired, last, a, b, rows, patches, then=b.data)
+        soon = lookahead(e, rows, w.columns, w.groups, Progress(first + rows, block, area).span(dy))
+        multiply(e, paired, last, a, b, rows, patches, then=b.data, soon=soon)
         move_patches(patch, True)(e, image=target, grid=grid, first=first, count=rows, matrix=patches)
     prepare((image + count) * dx.height)
 
@@ -170,7 +172,7 @@ def transposed(
     block = 48 if w.matrix <= CACHE_WORDS else 102
     images = s.block(dy.batch, ceil_div(block, dy.area))
     s.add(
-        convolve_transposed(paired, patch, Width.last(w.columns, s.isa)),
+        convolve_transposed(paired, known_length(w.terms, paired), patch, Width.last(w.columns, s.isa)),
         tasks=w.groups * ceil_div(dy.batch, images),
         scratch=block * (words(w.terms, paired) + w.columns + 33) + 16,
         dy=dy,

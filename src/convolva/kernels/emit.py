@@ -18,9 +18,11 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import count
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from convolva.kernels.isa import InstructionSet
+
+_UNROLLED = 16  # registers in the longest run that `strips` unrolls, when its length is known
 
 
 class Type(NamedTuple):
@@ -201,6 +203,18 @@ class Pointer:
         kind, addresses = self.element.times(lanes), (self + offsets).address
         arguments = addresses, e.value(1, I32), e.value(1, BOOL.times(lanes)), e.value(0, kind)
         return e.call(f"@llvm.masked.gather.{kind.suffix}.{addresses.type.suffix}", kind, *arguments)
+
+    def pick(self, offsets: Pointer, where: Strip) -> Value:
+        """The elements at a strip of a table of offsets, which must be valid in the masked lanes too.
+
+        It loads them one by one, which is several times quicker than `gather` on AMD's processors.
+        """
+        e, kind = self.address.e, self.element.times(where.lanes)
+        vector = e.value(0, kind)
+        for lane in range(where.lanes):
+            element = self[offsets.of(I32)[where.start + lane]]
+            vector = e.define(kind, f"insertelement {vector}, {element}, i32 {lane}")
+        return vector
 
     def follow(self, index: Index) -> Pointer:
         """The address stored in a table. It is read at each use, which is cheaper than the spills of hoisting it."""
@@ -387,11 +401,20 @@ class Emitter:
         """Each vector of `total` elements. Unless told that none is ragged, this emits the body again for the last."""
         lanes = lanes or self.lanes
         whole = total - total % lanes
-        for start in self.range(0, whole, lanes):
+        short = isinstance(whole, int) and whole <= _UNROLLED * self.lanes
+        for start in range(0, cast(int, whole), lanes) if short else self.range(0, whole, lanes):
             yield Strip(start, lanes)
-        if ragged:
+        if total != whole if isinstance(total, int) else ragged:
             with self.when(self.value(whole) < total):
                 yield self.strip(whole, total, lanes)
+
+    def pieces(self, total: int) -> Iterator[Strip]:
+        """Whole vectors, then the rest in ever narrower ones, which is cheaper than a mask."""
+        yield from self.strips(start := total - total % self.lanes)
+        for lanes in (self.lanes >> level for level in range(1, self.lanes.bit_length())):
+            if total & lanes:
+                yield Strip(start, lanes)
+                start += lanes
 
     def opaque(self, pointer: Pointer) -> Pointer:
         """The same address, which LLVM can no longer see through. It costs no instruction."""
@@ -406,6 +429,17 @@ class Emitter:
         """The start and length of block `index`."""
         start = index * size
         return start, self.min(total - start, size)
+
+
+def transpose(vectors: Sequence[Value]) -> list[Value]:
+    """Of a square, by exchanging the corners of ever smaller blocks."""
+    rows, lanes = list(vectors), len(vectors)
+    for size in (lanes >> level for level in range(1, lanes.bit_length())):
+        low = [j + (lanes - size) * bool(j & size) for j in range(lanes)]
+        for i in (i for i in range(lanes) if not i & size):
+            a, b = rows[i], rows[i + size]
+            rows[i], rows[i + size] = a.shuffle(low, b), a.shuffle([j + size for j in low], b)
+    return rows
 
 
 def _literal(x: float, type: Type) -> str:

@@ -10,6 +10,8 @@ import llvmlite.binding as llvm
 
 from convolva.errors import InputError
 
+ROWS = 6  # of the tile that the microkernel keeps in registers
+
 
 class Unavailable(RuntimeError):
     """Generated code cannot run on this machine, so the work is PyTorch's."""

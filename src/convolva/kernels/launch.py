@@ -58,7 +58,7 @@ def run_steps(e: Emitter, gnu: bool) -> None:
         for index in e.range(steps):
             wait()
             step = Pointer(cursor.value, I64)
-            function, tasks, size = step.of(PTR)[0], step[1], step[2]
+            function, tasks, backwards, size = step.of(PTR)[0], e.max(step[1], -step[1]), step[1] < 0, step[2]
             mine.of(I64)[(index + 1) % 2 * 16] = 0  # nobody looks at the other counter during this step
             for turn in e.range(team):
                 owner = (me + turn) % team
@@ -67,6 +67,7 @@ def run_steps(e: Emitter, gnu: bool) -> None:
                 with e.repeat() as as_long_as:
                     task = first + e.define(I64, f"atomicrmw add {counter.address}, i64 1 monotonic")
                     as_long_as(task < stop)
+                    task = e.select(backwards, first + stop - 1 - task, task)
                     e.call(function.name, VOID, (step + 3).address, task, (mine + _COUNTERS).address)
             cursor.value = (step + 3 + size).address
 

@@ -7,10 +7,10 @@ from typing import NamedTuple
 from convolva.kernels.activations import IDENTITY, Activation
 from convolva.kernels.emit import F32, I16, I32, Emitter, Index, Pointer, Value
 from convolva.kernels.images import Rows
+from convolva.kernels.isa import ROWS
+from convolva.kernels.lookahead import fetch_some
 from convolva.kernels.packing import BLOCK, Panels, Width, panels, words
 from convolva.kernels.routine import routine
-
-ROWS = 6  # of the tile that the microkernel keeps in registers
 
 
 class Left(NamedTuple):
@@ -47,10 +47,11 @@ def microkernel(
     addend: Rows,
     last: Value,
     ahead: Pointer,
+    soon: Pointer,
 ) -> None:
     """out = a @ b + bias + addend, for one block of one panel, then the activation if the block is the `last`.
 
-    Meanwhile it prefetches from `ahead`, the weights that the next call will want.
+    Meanwhile it prefetches from `ahead`, the weights that the next call will want, and the `lookahead` in `soon`.
     """
     word = I32 if paired else F32
     depth = (terms + 1) // 2 if paired else terms
@@ -59,6 +60,7 @@ def microkernel(
         starts = [a.data + line * a.line_step for line in lines]
         tile = [[e.variable(e.zeros(word)) for _ in strips] for _ in lines]
         wanted = ahead + e.min(lines[0] // ROWS, max(0, pitch // 16 - 1)) * depth * 16
+        fetch_some(e, soon)
         for k in e.range(depth):
             (wanted + k * min(pitch, 16)).prefetch()
             right = [(b + k * pitch).of(word)[e.strip(strip.start)] for strip in strips]
@@ -100,6 +102,7 @@ def multiply(
     addend: Rows | None = None,
     activation: Activation = IDENTITY,
     then: Pointer | None = None,
+    soon: Pointer | None = None,
 ) -> None:
     """out = activation(a @ b + bias + addend). `then` is the right operand of the product that comes next."""
     bias, addend = bias or e.null, addend or Rows(e.null, out.pitch)
@@ -123,4 +126,5 @@ def multiply(
                 addend=Rows(extra.data.otherwise(target.data, opening), e.select(opening, extra.pitch, out.pitch)),
                 last=e.select(closing, 1, 0),
                 ahead=ahead,
+                soon=soon,
             )

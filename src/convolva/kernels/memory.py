@@ -94,6 +94,11 @@ def constant(array: np.ndarray) -> Address:
     return Address(Buffer(-(-array.nbytes // 4), array))
 
 
+def table(offsets: np.ndarray) -> Address:
+    """Offsets for `Pointer.pick`, the last one repeated to the end of the widest register."""
+    return constant(np.pad(offsets.astype(np.int32), (0, -len(offsets) % 16), "edge"))
+
+
 def zeros(words: int) -> Address:
     array = allocate(words)
     array.fill(0)

@@ -22,7 +22,8 @@ from convolva.kernels.routine import routine
 
 NORM = 32000.0
 BLOCK = 1024  # error grows with the length of a sum, so longer sums are added up in float32
-LINES = 16  # rows quantised in one call
+LINES = 48  # the most rows quantised in one call
+_STAGED = 4096  # floats that stay in the first-level cache between the two passes over them
 
 Count = TypeVar("Count", int, Value)
 
@@ -74,20 +75,23 @@ class Panels(NamedTuple):
         return Rows(self.data + first * words(self.terms, paired) + (column - first), width)
 
 
-_Sweep = Callable[[Callable[[Value], Value], Callable[[Value, Value], Value]], Value]
+_Term = _Combine = Callable[[Value, Value], Value]
 
 
-def _scale(e: Emitter, squares: Value, sweep: _Sweep) -> Value:
-    """norm / NORM of lines with these sums of squares. `sweep(term, combine)` goes over the lines again."""
+def _scale(e: Emitter, squares: Value, sweep: Callable[[_Term, _Combine], Value], factors: Pointer) -> Value:
+    """norm / NORM of the lines that have these sums of squares.
+
+    `sweep(term, combine)` goes over the lines again, and gives `term` each value with its line's entry in `factors`.
+    """
     norm = e.variable(squares.sqrt())
     lost = ~((squares > 1e-24) & (squares < 1e36))
     with e.when(e.any(lost)):
         # The squares under- or overflowed, or the line is all zeros. Divide by the largest magnitude first.
-        peak = sweep(abs, e.max)
+        peak = sweep(lambda x, _: abs(x), e.max)
         with e.when(e.any(lost & (peak > 0.0))):
             peak = e.min(e.max(peak, 1e-37), 1e37)
-            inverse = 1.0 / peak
-            norm.value = peak * sweep(lambda x: (x * inverse) * (x * inverse), Value.__add__).sqrt()
+            factors[e.strip(lanes=peak.type.lanes)] = 1.0 / peak
+            norm.value = peak * sweep(lambda x, factor: (x * factor) * (x * factor), Value.__add__).sqrt()
     return e.max(norm.value * (1 / NORM), 1e-37)
 
 
@@ -97,35 +101,41 @@ def _rounded(x: Value, inverse: Value) -> Value:
 
 
 @routine
-def quantise_rows(e: Emitter, *, source: Rows, count: Value, terms: Value, balance: Pointer, target: Rows) -> None:
+def quantise_rows(
+    e: Emitter, known: int, *, source: Rows, count: Value, terms: Value, balance: Pointer, target: Rows
+) -> None:
     """Pack one block of up to `LINES` rows as int16, each term multiplied by its `balance` first."""
-    squares = e.stack(F32, LINES)
+    length: Index = known or terms
+    squares, scales, inverses = (e.stack(F32, LINES) for _ in range(3))
     for first in e.range(0, count, 4):
         rows = [source.row(e.min(first + i, count - 1)) for i in range(4)]
         sums = [e.variable(e.zeros()) for _ in rows]
-        for k in e.strips(terms):
+        for k in e.strips(length):
             for total, row in zip(sums, rows, strict=True):
                 x = row[k] * balance[k]
                 total.value += x * x
         squares[e.strip(first, lanes=4)] = _four_totals([total.value for total in sums])
 
+    for first, rows_here in e.blocks(count, 4):
+
+        def sweep(term: _Term, combine: _Combine, first: Value = first, rows: Value = rows_here) -> Value:
+            for i in e.range(first, first + rows):
+                total = e.variable(e.zeros())
+                for k in e.strips(terms):
+                    total.value = combine(term(source.row(i)[k] * balance[k], inverses[i]), total.value)
+                scales[i] = total.value.reduce(combine)
+            return scales[e.strip(first, count, 4)]
+
+        four = e.strip(first, lanes=4)
+        scales[four] = _scale(e, squares[four], sweep, inverses + first)
+        inverses[four] = 1.0 / scales[four]
+
     for i in e.range(count):
-        row, out = source.row(i), target.row(i)
-
-        def sweep(
-            term: Callable[[Value], Value], combine: Callable[[Value, Value], Value], row: Pointer = row
-        ) -> Value:
-            total = e.variable(e.zeros())
-            for k in e.strips(terms):
-                total.value = combine(term(row[k] * balance[k]), total.value)
-            return total.value.reduce(combine)
-
-        scale, pairs = _scale(e, squares[i], sweep), (terms + 1) // 2
-        inverse = 1.0 / scale
-        for k in e.strips(terms, lanes=2 * e.lanes):
-            packed = _rounded(row[k] * balance[k], inverse).shuffle(range(0, 4 * e.lanes, 2))
+        row, out, pairs = source.row(i), target.row(i), (length + 1) // 2
+        for k in e.strips(length, lanes=2 * e.lanes):
+            packed = _rounded(row[k] * balance[k], inverses[i]).shuffle(range(0, 4 * e.lanes, 2))
             out[e.strip(k.start // 2, None if k.mask is None else pairs)] = packed.view(F32)
-        out[pairs] = scale
+        out[pairs] = scales[i]
 
 
 def _four_totals(vectors: list[Value]) -> Value:
@@ -142,11 +152,21 @@ def _four_totals(vectors: list[Value]) -> Value:
     return total
 
 
-def quantise(e: Emitter, source: Rows, count: Index, terms: Value, balance: Pointer, target: Rows) -> None:
+def known_length(terms: int, paired: bool) -> int:
+    """Rows this short are worth code of their own, without loops. Otherwise 0."""
+    return terms if paired and terms <= 256 else 0
+
+
+def lines_at_once(e: Emitter, terms: Value) -> Value:
+    return e.min(e.max(e.value(_STAGED) // terms & -4, 8), LINES)
+
+
+def quantise(e: Emitter, known: int, source: Rows, count: Index, terms: Value, balance: Pointer, target: Rows) -> None:
     """Pack any number of rows of any length as int16."""
-    for first, lines in e.blocks(count, LINES):
+    terms = e.value(known or terms)
+    for first, lines in e.blocks(count, lines_at_once(e, terms)):
         for start, length in e.blocks(terms, BLOCK):
-            quantise_rows()(
+            quantise_rows(known)(
                 e,
                 source=source.at(first, start),
                 count=lines,
@@ -177,16 +197,16 @@ def pack_columns(
                 x = source.row(k)[strip]
                 total.value += x * x
 
-    inverses = []
+    inverses, factors = [], e.stack(F32, e.lanes)
     for strip, place, totals in zip(strips, whole, sums, strict=True):
 
-        def sweep(term: Callable[[Value], Value], combine: Callable[[Value, Value], Value], at: Strip = strip) -> Value:
+        def sweep(term: _Term, combine: _Combine, at: Strip = strip) -> Value:
             total = e.variable(e.zeros())
             for k in e.range(terms):
-                total.value = combine(term(source.row(k)[at]), total.value)
+                total.value = combine(term(source.row(k)[at], factors[e.strip()]), total.value)
             return total.value
 
-        scale = _scale(e, sum((total.value for total in totals[1:]), totals[0].value), sweep)
+        scale = _scale(e, sum((total.value for total in totals[1:]), totals[0].value), sweep, factors)
         target.row((terms + 1) // 2)[place] = scale
         inverses.append(1.0 / scale)
 

@@ -41,7 +41,7 @@ def move_patches(
     window, channels = patch.window, patch.channels
 
     def move(pixels: Pointer, entries: Pointer, length: int) -> None:
-        for k in e.strips(length, e.isa.ragged(length)):
+        for k in e.pieces(length):
             if back:
                 pixels[k] += entries[k]
             else:
@@ -53,7 +53,7 @@ def move_patches(
             move(image.pixel(n, y, x), entries, channels)
         if not back:
             with e.when(~inside):
-                for k in e.strips(channels, e.isa.ragged(channels)):
+                for k in e.pieces(channels):
                     entries[k] = 0.0
 
     def lines(top: Value, row: Pointer, ky: Index) -> tuple[Value, Pointer]:

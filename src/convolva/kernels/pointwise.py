@@ -164,6 +164,7 @@ def gradient_sums(
     s.add(
         differentiate(formula.form, out is not None),
         sums.parts,
+        backwards=True,
         operands=formula,
         dy=dy,
         centre=centre,

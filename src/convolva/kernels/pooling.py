@@ -7,8 +7,9 @@ upsampling (a range of one), and of the gradient of every average (the ranges tu
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from itertools import product
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -75,8 +76,13 @@ class _Axis(NamedTuple):
     bounds: Pointer
     weights: Pointer
 
-    def covered(self, index: Value) -> Iterator[Value]:
-        return index.e.range(*(self.bounds.of(I32)[index * 2 + side].to(I64) for side in (0, 1)))
+    def bound(self, index: Value, side: int) -> Value:
+        return self.bounds.of(I32)[index * 2 + side].to(I64)
+
+    def covered(self, index: Value, longest: int = 0) -> Iterable[Value]:
+        """A `longest` range unrolls the loop. Shorter ones repeat their end, which a maximum does not notice."""
+        e, start, stop = index.e, self.bound(index, 0), self.bound(index, 1)
+        return [e.min(start + i, stop - 1) for i in range(longest)] if longest else e.range(start, stop)
 
 
 def _registers(e: Emitter, channels: Value, together: int) -> Iterator[list[Strip]]:
@@ -88,10 +94,17 @@ def _registers(e: Emitter, channels: Value, together: int) -> Iterator[list[Stri
         yield [e.strip(first, channels)]
 
 
+def _prefetch_below(x: Pixels, n: Value, top: Value, left: Value, c: Strip, longest: int) -> None:
+    """What the next row of small windows will read. The hardware loses track of such short, interleaved runs."""
+    for i, j in product(range(min(longest, 2)), repeat=2):
+        (x.pixel(n, top + i, left + j) + c.start).prefetch()
+
+
 @routine
 def reduce_ranges(
     e: Emitter,
     mode: Mode,
+    longest: int,
     *,
     x: Pixels,
     y: Pixels,
@@ -110,9 +123,9 @@ def reduce_ranges(
     for _, n, row, column in raster(e, *e.share(index, block, total), y.height, y.width):
         for strips in _registers(e, span, 4):
             results = [e.variable(blank) for _ in strips]
-            for i in down.covered(row):
+            for i in down.covered(row, longest):
                 line = [e.variable(blank) for _ in strips]  # summing by rows keeps a large average accurate
-                for j in across.covered(column):
+                for j in across.covered(column, longest):
                     weight = down.weights[i] * across.weights[j] if mode == "weigh inputs" else 1.0
                     for c, partial in zip(strips, line, strict=True):
                         partial.value = combine(partial.value, x.pixel(n, i, j)[c] * weight)
@@ -120,7 +133,13 @@ def reduce_ranges(
                     result.value = combine(result.value, partial.value)
             weight = down.weights[row] * across.weights[column] if mode == "weigh outputs" else 1.0
             for c, result in zip(strips, results, strict=True):
+                _prefetch_below(x, n, down.bound(row, 1), across.bound(column, 0), c, longest)
                 y.pixel(n, row, column)[c] = result.value * weight
+
+
+def _unrolled(*axes: Ranges) -> int:
+    longest = max(int((axis.stops - axis.starts).max()) for axis in axes)
+    return longest if longest <= 3 else 0
 
 
 def _reduce(s: Schedule, mode: Mode, x: Image, y: Image, down: Ranges, across: Ranges) -> None:
@@ -128,7 +147,7 @@ def _reduce(s: Schedule, mode: Mode, x: Image, y: Image, down: Ranges, across: R
     block = s.streaming_block(y.pixels, ceil_div(x.area, y.area) * x.channels)
     span = x.channels if y.pixels >= s.threads else s.block(x.channels, x.channels, s.isa.panel)
     s.add(
-        reduce_ranges(mode),
+        reduce_ranges(mode, _unrolled(down, across) if mode == "max" else 0),
         tasks=ceil_div(y.pixels, block) * ceil_div(x.channels, span),
         x=x,
         y=y,
@@ -151,7 +170,16 @@ def average_gradient(s: Schedule, dy: Image, dx: Image, down: Ranges, across: Ra
 
 @routine
 def route_to_maxima(
-    e: Emitter, *, x: Pixels, y: Pixels, dy: Pixels, dx: Pixels, down: _Axis, across: _Axis, channels: Value
+    e: Emitter,
+    longest: int,
+    *,
+    x: Pixels,
+    y: Pixels,
+    dy: Pixels,
+    dx: Pixels,
+    down: _Axis,
+    across: _Axis,
+    channels: Value,
 ) -> None:
     """A task is an image. Each gradient goes to the first pixel that reached its maximum, as in PyTorch."""
     n, cleared = e.task, e.variable(0)
@@ -163,13 +191,15 @@ def route_to_maxima(
         cleared.value = stop
 
     for row in e.range(y.height):
-        clear(down.bounds.of(I32)[row * 2 + 1].to(I64))
+        clear(down.bound(row, 1))
         for column in e.range(y.width):
             for strips in _registers(e, channels, 4):
                 peaks = [y.pixel(n, row, column)[c] for c in strips]
+                for c in strips:
+                    _prefetch_below(x, n, down.bound(row, 1), across.bound(column, 0), c, longest)
                 waiting = [e.variable(dy.pixel(n, row, column)[c]) for c in strips]
-                for i in down.covered(row):
-                    for j in across.covered(column):
+                for i in down.covered(row, longest):
+                    for j in across.covered(column, longest):
                         for c, peak, gradient in zip(strips, peaks, waiting, strict=True):
                             value = x.pixel(n, i, j)[c]
                             hit = value.equals(peak) | value.differs(value)
@@ -182,4 +212,4 @@ def maximum_gradient(s: Schedule, x: Image, y: Image, dy: Image, dx: Image, down
     require_shape(x.shape, dx)
     require_shape(y.shape, dy)
     axes = {"down": down.tables(x.height, y.height), "across": across.tables(x.width, y.width)}
-    s.add(route_to_maxima(), x.batch, x=x, y=y, dy=dy, dx=dx, channels=x.channels, **axes)
+    s.add(route_to_maxima(_unrolled(down, across)), x.batch, x=x, y=y, dy=dy, dx=dx, channels=x.channels, **axes)

@@ -10,11 +10,12 @@ from __future__ import annotations
 import struct
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from convolva.kernels import isa, jit, openmp
+from convolva.kernels.emit import Value
 from convolva.kernels.isa import InstructionSet
 from convolva.kernels.launch import HEADER, launch
 from convolva.kernels.memory import Address, Buffer, address_of, allocate, arrange
@@ -28,9 +29,35 @@ def ceil_div(a: int, b: int) -> int:
 
 
 @dataclass(frozen=True)
+class Cut:
+    total: int
+    pieces: int
+    unit: int
+
+    @property
+    def longest(self) -> int:
+        return min(self.total, ceil_div(ceil_div(self.total, self.unit), self.pieces) * self.unit)
+
+
+class Pieces(NamedTuple):
+    """A `Cut` in a routine."""
+
+    total: Value
+    pieces: Value
+    unit: Value
+    longest: Value
+
+    def piece(self, index: Value) -> tuple[Value, Value]:
+        """Its start and its length."""
+        units = (self.total + self.unit - 1) // self.unit
+        start, stop = ((units * i + self.pieces - 1) // self.pieces * self.unit for i in (index, index + 1))
+        return start, index.e.min(stop, self.total) - start
+
+
+@dataclass(frozen=True)
 class Step:
     routine: Routine
-    tasks: int
+    tasks: int  # negative to go backwards
     scratch: int
     words: list[Any]
 
@@ -43,14 +70,22 @@ class Schedule:
     threads: int = field(default_factory=openmp.thread_count)
     steps: list[Step] = field(default_factory=list)
 
-    def add(self, routine: Routine, tasks: int, scratch: int = 0, **arguments: Any) -> None:
-        """Run `routine` once for each task, with `scratch` floats to work in. A pointer may be None."""
-        self.steps.append(Step(routine, tasks, scratch, routine.words(arguments)))
+    def add(self, routine: Routine, tasks: int, scratch: int = 0, backwards: bool = False, **arguments: Any) -> None:
+        """Run `routine` once for each task, with `scratch` floats to work in. A pointer may be None.
+
+        Going `backwards`, each thread starts with its last task, whose data the step before has left in cache.
+        """
+        self.steps.append(Step(routine, -tasks if backwards else tasks, scratch, routine.words(arguments)))
 
     def block(self, total: int, most: int, multiple: int = 1) -> int:
         """A block size, near `most` or below, that cuts `total` into an equal number of blocks for each thread."""
         blocks = ceil_div(ceil_div(total, max(most, 1)), self.threads) * self.threads
         return max(1, ceil_div(total, blocks * multiple)) * multiple
+
+    def cut(self, total: int, most: int, unit: int = 1) -> Cut:
+        """Nearly equal pieces of whole units, near `most` or below, and the same number for each thread."""
+        pieces = ceil_div(ceil_div(total, most), self.threads) * self.threads
+        return Cut(total, min(pieces, ceil_div(total, unit)), unit)
 
     def streaming_block(self, total: int, words_each: int) -> int:
         """A block size for work that is bound by memory."""

@@ -13,26 +13,36 @@ import numpy as np
 
 from convolva.kernels.emit import Emitter, Pointer, Value
 from convolva.kernels.images import Image, Pixels, Rows, Window
+from convolva.kernels.lookahead import Progress, lookahead
 from convolva.kernels.matmul import Left, multiply
-from convolva.kernels.memory import Address, constant, room, zeros
+from convolva.kernels.memory import Address, room, table, zeros
 from convolva.kernels.packing import Panels, Width, pack_columns, panels, words
 from convolva.kernels.patches import Grid, Patch, move_patches
 from convolva.kernels.program import Schedule, ceil_div
 from convolva.kernels.routine import routine
 from convolva.kernels.toom_cook import Matrix, Tiling, sandwich, transposed
-from convolva.kernels.weights import Filters, is_consecutive, read
+from convolva.kernels.weights import Filters, is_consecutive
 from convolva.kernels.winograd import Planes, Tiles, line_pitch, to_planes
 
-_PIXELS, _TILES = 256, 128  # in a block
-_SPAN = 256, 128  # filters in a task, without and with tiles
 
-
-def _add_product(e: Emitter, paired: bool, last: Width, a: Panels, b: Panels, out: Rows, fresh: Value) -> None:
+def _add_product(
+    e: Emitter,
+    paired: bool,
+    last: Width,
+    a: Panels,
+    b: Panels,
+    out: Rows,
+    fresh: Value,
+    soon: Pointer,
+    then: Pointer | None = None,
+) -> None:
     """out += a' @ b, or out = a' @ b if `fresh`. Both were packed as panels."""
     for row, rows in e.blocks(a.columns, e.isa.panel):
         lines, target = a.vector(row, paired), out.at(row)
         addend = Rows(e.null.otherwise(target.data, fresh), out.pitch)
-        multiply(e, paired, last, Left(lines.data, 1, lines.pitch), b, rows, target, addend=addend)
+        multiply(
+            e, paired, last, Left(lines.data, 1, lines.pitch), b, rows, target, addend=addend, soon=soon, then=then
+        )
 
 
 def _packed_size(columns: Value | int, terms: Value | int, paired: bool) -> Value | int:
@@ -55,6 +65,7 @@ def correlate_patches(
     terms: Value,
     pixels: Value,
     share: Value,
+    block: Value,
     span: Value,
 ) -> None:
     rest, span_index = divmod(e.task, (filters + span - 1) // span)
@@ -73,7 +84,7 @@ def correlate_patches(
                 target=target.vector(first, paired),
             )
 
-    for start, rows in e.blocks(count, _PIXELS):
+    for start, rows in e.blocks(count, block):
         a = Panels(e.scratch, rows, span)
         b = Panels(a.data + _packed_size(span, rows, paired), rows, terms)
         first = first_pixel + start
@@ -85,7 +96,9 @@ def correlate_patches(
             )
         pack(patches, b, last_terms)
         pack(dy.rows.at(first, group * filters + first_filter), a, last_filters)
-        _add_product(e, paired, last_terms, a, b, out, start.equals(0))
+        ahead = Progress(first + rows, block, dy.height * dy.width)
+        soon = lookahead(e, span, terms, 1, ahead.span(x, patch.window.reach[0] if patch else 0), ahead.span(dy))
+        _add_product(e, paired, last_terms, a, b, out, start.equals(0), soon, b.data)
 
 
 @routine
@@ -107,7 +120,7 @@ def correlate_tiles(
     e: Emitter,
     paired: bool,
     tiling: Tiling,
-    ragged_filters: bool,
+    last_filters: Width,
     last_channels: Width,
     *,
     x: Pixels,
@@ -122,41 +135,43 @@ def correlate_tiles(
     down: Value,
     across: Value,
     share: Value,
+    block: Value,
     span: Value,
     zeros: Pointer,
 ) -> None:
     rest, span_index = divmod(e.task, (filters + span - 1) // span)
     part, group = divmod(rest, groups)
     (first_tile, count), (first_filter, span) = e.share(part, share, total), e.share(span_index, span, filters)
-    stage = Planes(e.scratch, e.lanes, line_pitch(_TILES * e.lanes))
+    stage = Planes(e.scratch, e.isa.panel, line_pitch(block * e.isa.panel))
     totals = Planes(stage.at(0, tiling.planes), line_pitch(channels), line_pitch(span * line_pitch(channels)))
 
     def pack(
         matrix: Matrix,
         image: Pixels,
         padding: tuple[Value | int, ...],
-        ragged: bool,
+        last: Width,
         tiles: Tiles,
         to: Callable[[Value], Panels],
     ) -> None:
-        for first, width in e.blocks(to(e.value(0)).columns, e.lanes):
-            to_planes(matrix, tiling.outputs, ragged)(
+        columns = to(e.value(0)).columns
+        for first, width in panels(e, columns, last):
+            to_planes(matrix, tiling.outputs, width.ragged)(
                 e,
                 image=image.from_channel(first),
                 top=padding[0],
                 left=padding[1],
-                channels=width,
+                channels=e.min(columns - first, e.isa.panel),
                 tiles=tiles,
                 planes=stage,
                 zeros=zeros,
             )
             for p in e.range(tiling.planes):
                 target = to(p).vector(first, paired)
-                pack_columns(paired, Width(1))(
-                    e, source=stage.plane(p), terms=tiles.count, columns=width, target=target
+                pack_columns(paired, width)(
+                    e, source=stage.plane(p), terms=tiles.count, columns=columns - first, target=target
                 )
 
-    for start, rows in e.blocks(count, _TILES):
+    for start, rows in e.blocks(count, block):
         tiles, a_size = Tiles(first_tile + start, rows, down, across), _packed_size(span, rows, paired)
         packed = Planes(totals.at(0, tiling.planes), a_size, a_size + _packed_size(channels, rows, paired))
 
@@ -166,10 +181,12 @@ def correlate_tiles(
         def b(plane: Value, packed: Planes = packed, rows: Value = rows) -> Panels:
             return Panels(packed.at(1, plane), rows, channels)
 
-        pack(tiling.bt, x.from_channel(group * channels), (top, left), last_channels.ragged, tiles, b)
-        pack(tiling.a, dy.from_channel(group * filters + first_filter), (0, 0), ragged_filters, tiles, a)
+        pack(tiling.bt, x.from_channel(group * channels), (top, left), last_channels, tiles, b)
+        pack(tiling.a, dy.from_channel(group * filters + first_filter), (0, 0), last_filters, tiles, a)
+        ahead = Progress(tiles.first + rows, block, down * across)
+        soon = lookahead(e, span, channels, tiling.planes, ahead.span(x, tiling.side), ahead.span(dy, tiling.outputs))
         for p in e.range(tiling.planes):
-            _add_product(e, paired, last_channels, a(p), b(p), totals.plane(p), start.equals(0))
+            _add_product(e, paired, last_channels, a(p), b(p), totals.plane(p), start.equals(0), soon, a(p + 1).data)
 
     out = sums + ((part * groups + group) * filters + first_filter) * tiling.taps**2 * channels
     to_taps(tiling, last_channels.ragged)(e, planes=totals, filters=span, channels=channels, out=out)
@@ -194,13 +211,15 @@ def add_parts(
             for k in e.strips(length):
                 (parts + row * length)[k] += (parts + (part * rows + row) * length)[k]
         for k in e.strips(length):
-            (out + row * length)[k] = read(parts + row * length, order, k, consecutive)
+            (out + row * length)[k] = (
+                (parts + row * length)[k] if consecutive else (parts + row * length).pick(order, k)
+            )
 
 
 def collect(s: Schedule, parts: Address, count: int, rows: int, offsets: np.ndarray, out: Address) -> None:
     """Sum `count` matrices into the first, and write each row's element `k` at `offsets[k]` in that row of `out`."""
     length, block = len(offsets), s.streaming_block(rows, len(offsets) * count)
-    order = np.argsort(offsets).astype(np.int32)
+    order = np.argsort(offsets)
     s.add(
         add_parts(is_consecutive(order)),
         tasks=ceil_div(rows, block),
@@ -209,7 +228,7 @@ def collect(s: Schedule, parts: Address, count: int, rows: int, offsets: np.ndar
         rows=rows,
         length=length,
         block=block,
-        order=constant(order),
+        order=table(order),
         out=out.require(rows * length),
     )
 
@@ -219,9 +238,9 @@ def weight_gradient(
 ) -> None:
     """Write the gradient to `dw`, in which each filter must be one run of memory, in any order."""
     down, across = tiling.grid(dy.height, dy.width) if tiling else (dy.height, dy.width)
-    total, block = dy.batch * down * across, _TILES if tiling else _PIXELS
+    total, block = dy.batch * down * across, 64 if tiling and dw.outputs * dw.inputs <= 1 << 16 else 128
     offsets, filters, panel = dw.offsets("yxi"), dw.outputs, s.isa.panel
-    span = ceil_div(filters, ceil_div(filters, _SPAN[bool(tiling)]) * panel) * panel
+    span = ceil_div(filters, ceil_div(filters, (256 if tiling else 512)) * panel) * panel
     if total <= block * s.threads:  # too few pixels to share out
         span = s.block(filters, span, panel)
     spans = dw.groups * ceil_div(filters, span)
@@ -229,21 +248,30 @@ def weight_gradient(
     parts, size = ceil_div(total, share), dw.groups * filters * len(offsets)
     in_place = parts == 1 and is_consecutive(offsets)
     sums = dw.data.require(size) if in_place else room(parts * size)
-    shared = {"x": x, "dy": dy, "sums": sums, "groups": dw.groups, "filters": filters, "share": share, "span": span}
+    shared = {
+        "x": x,
+        "dy": dy,
+        "sums": sums,
+        "groups": dw.groups,
+        "filters": filters,
+        "share": share,
+        "block": block,
+        "span": span,
+    }
     terms = dw.inputs if tiling else len(offsets)
     operands = _packed_size(span, block, paired) + _packed_size(terms, block, paired)
     if tiling:
         s.add(
-            correlate_tiles(paired, tiling, s.isa.ragged(filters), Width.last(terms, s.isa)),
+            correlate_tiles(paired, tiling, Width.last(filters, s.isa), Width.last(terms, s.isa)),
             tasks=parts * spans,
-            scratch=tiling.planes * (line_pitch(block * s.isa.lanes) + line_pitch(span * line_pitch(terms)) + operands),
+            scratch=tiling.planes * (line_pitch(block * panel) + line_pitch(span * line_pitch(terms)) + operands),
             top=window.before[0],
             left=window.before[1],
             channels=terms,
             total=total,
             down=down,
             across=across,
-            zeros=zeros(s.isa.lanes),
+            zeros=zeros(panel),
             **shared,
         )
     else:

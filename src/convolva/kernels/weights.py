@@ -2,25 +2,27 @@
 
 Filters are read through tables of offsets, so one routine serves any memory layout, either direction of a
 convolution, and the flipped filters of a data gradient.
-
-For int16, each term is first divided by its *balance*, the mean magnitude of its weights, and the activations are
-multiplied by the same. Otherwise a channel of large values and small weights would take all of its row's precision.
+For int16, each term is divided by its `balance`.
 """
 
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
+from types import SimpleNamespace
 from typing import NamedTuple
 
 import numpy as np
 
-from convolva.kernels.emit import I32, Emitter, Pointer, Strip, Value
+from convolva.kernels.balance import measure_balance
+from convolva.kernels.emit import I32, I64, Emitter, Pointer, Strip, Value, transpose
 from convolva.kernels.images import Pair, Rows
-from convolva.kernels.memory import Address, constant
+from convolva.kernels.memory import Address, constant, table
 from convolva.kernels.packing import BLOCK, Panels, Width, pack_columns, words
 from convolva.kernels.program import Schedule, ceil_div
 from convolva.kernels.routine import routine
 from convolva.kernels.toom_cook import Tiling, sandwich
+
+_AHEAD = 32  # floats; what a later task will read from the same row
 
 
 @dataclass(frozen=True)
@@ -131,64 +133,79 @@ class Weights(NamedTuple):
         return Panels(start, self.terms, self.columns if count is None else count)
 
 
-class _Source(NamedTuple):
+class _Reading(NamedTuple):
+    """How to fetch a matrix of weights whose columns are to become lanes, wherever they lie."""
+
     data: Pointer
     group_step: Value
-    y_step: Value
-    x_step: Value
-    terms: Pointer  # tables of offsets
-    columns: Pointer
+    columns: Pointer  # the offset of each
+    runs: Pointer  # rows that follow each other in memory: the first one's offset, their number, and their indices
+    count: Value  # of runs
     gain: Pointer
 
-    def square(self, start: Pointer, side: int) -> list[list[Pointer]]:
-        return [[start + (self.y_step * y + self.x_step * x) for x in range(side)] for y in range(side)]
-
-
-def read(start: Pointer, table: Pointer, where: Strip, consecutive: bool) -> Value:
-    """The values at the offsets that `table` lists. Loading them is much cheaper than gathering."""
-    return start[where] if consecutive else start.gather(table.of(I32)[where])
+    def fetch(self, e: Emitter, consecutive: bool, group: Value, strip: Strip) -> None:
+        """Copy a register's worth of columns to the scratch, a row after another."""
+        start, step = self.data + group * self.group_step, 2 + (1 if consecutive else e.lanes)
+        for run in e.range(self.count):
+            entry = self.runs.of(I32) + run * step
+            if consecutive:
+                (start + entry[0] + strip.start + _AHEAD).prefetch()
+                rows = [(start + entry[0])[strip]]
+            else:
+                lanes = e.strip(0, entry[1].to(I64))
+                rows = transpose(
+                    [(start + entry[0] + self.columns.of(I32)[strip.start + i])[lanes] for i in range(e.lanes)]
+                )
+            for i, row in enumerate(rows):
+                e.scratch[e.strip(entry[2 + i].to(I64) * e.lanes)] = row
 
 
 def is_consecutive(offsets: np.ndarray) -> bool:
     return bool((offsets == np.arange(len(offsets))).all())
 
 
-@routine
-def measure_balance(e: Emitter, side: int, consecutive: bool, *, source: _Source, target: Weights) -> None:
-    group, index = divmod(e.task, (target.terms + e.lanes - 1) // e.lanes)
-    k, total = e.strip(index * e.lanes, target.terms), e.variable(e.zeros())
-    for column in e.range(target.columns):
-        start = source.data + group * source.group_step + source.columns.of(I32)[column]
-        first, *rest = (
-            abs(read(tap, source.terms, k, consecutive)) for row in source.square(start, side) for tap in row
-        )
-        gain = e.variable(1.0)
-        with e.when(source.gain.given):
-            gain.value = abs(source.gain[group * target.columns + column])
-        total.value += sum(rest, first) * gain.value
-    (target.balance + group * target.terms)[k] = total.value / (target.columns * side**2).to(total.type)
+def _reading(s: Schedule, filters: Filters, row_axes: str, column_axes: str, gain: Address | None) -> SimpleNamespace:
+    rows, columns = filters.offsets(row_axes), filters.offsets(column_axes)
+    consecutive, order = is_consecutive(columns), np.argsort(rows)
+    longest, ordered, position = 1 if consecutive else s.isa.lanes, rows[order], np.arange(len(rows))
+    breaks = np.flatnonzero(np.diff(ordered, prepend=ordered[0]) != 1)
+    firsts = np.flatnonzero((position - breaks[np.searchsorted(breaks, position, "right") - 1]) % longest == 0)
+    lengths, lanes = np.diff(firsts, append=len(rows)), np.arange(longest)
+    # The lanes past the end of a run go to a spare row.
+    indices = np.where(lanes < lengths[:, None], order.take(firsts[:, None] + lanes, mode="clip"), len(rows))
+    runs = np.column_stack([ordered[firsts], lengths, indices]).astype(np.int32, order="C")
+    return SimpleNamespace(
+        data=filters.data,
+        group_step=filters.strides[0],
+        columns=table(columns),
+        runs=constant(runs),
+        count=len(runs),
+        gain=gain,
+        consecutive=consecutive,
+        tasks=filters.groups * ceil_div(len(columns), s.isa.lanes),
+        scratch=(len(rows) + 1) * s.isa.lanes,
+    )
 
 
 @routine
 def pack_weights(
-    e: Emitter, paired: bool, tiling: Tiling | None, consecutive: bool, *, source: _Source, target: Weights
+    e: Emitter, paired: bool, tiling: Tiling | None, consecutive: bool, *, source: _Reading, target: Weights
 ) -> None:
     """A task is one register's worth of columns in one group."""
     group, index = divmod(e.task, (target.columns + e.lanes - 1) // e.lanes)
-    n, planes = e.strip(index * e.lanes, target.columns), tiling.planes if tiling else 1
+    n, (planes, side) = e.strip(index * e.lanes, target.columns), (tiling.planes, tiling.taps) if tiling else (1, 1)
     gain = e.variable(e.zeros() + 1.0)
     with e.when(source.gain.given):
         gain.value = (source.gain + group * target.columns)[n]
+    source.fetch(e, consecutive, group, n)
     for first, terms in e.blocks(target.terms, BLOCK):
-        stage = Rows(e.scratch, (terms | 1) * e.lanes)
+        stage = Rows(e.scratch + (target.terms * side**2 + 1) * e.lanes, (terms | 1) * e.lanes)
         for k in e.range(terms):
-            start = source.data + group * source.group_step + source.terms.of(I32)[first + k]
-            factor = gain.value
+            factor, taps = gain.value, Rows(e.scratch + (first + k) * side**2 * e.lanes, e.value(e.lanes))
             if paired:
                 balance = target.balance[group * target.terms + first + k]
                 factor = factor * e.select(balance < 1e-37, 0.0, 1.0 / balance)
-            taps = source.square(start, tiling.taps if tiling else 1)
-            square = [[read(tap, source.columns, n, consecutive) * factor for tap in row] for row in taps]
+            square = [[taps.row(y * side + x)[e.strip()] * factor for x in range(side)] for y in range(side)]
             for plane, value in enumerate(v for row in (sandwich(tiling.g, square) if tiling else square) for v in row):
                 stage.row(plane)[e.strip(k * e.lanes)] = value
         for p in e.range(planes):
@@ -204,16 +221,11 @@ def pack_weights(
 
 def pack(s: Schedule, filters: Filters, layout: Layout, target: Packed, gain: Address | None = None) -> None:
     """Pack `filters`, each column times its `gain`, which is how batch norm is folded in."""
-    terms, columns, tiling = filters.offsets(layout.terms), filters.offsets(layout.columns), layout.tiling
-    group_step, _, _, y_step, x_step = filters.strides
-    source = _Source(filters.data, group_step, y_step, x_step, constant(terms), constant(columns), gain)  # type: ignore[arg-type]
+    tiling = layout.tiling
+    tap_axes, planes = ("yx", tiling.planes) if tiling else ("", 1)
     if layout.paired:
-        tasks = filters.groups * ceil_div(len(terms), s.isa.lanes)
-        s.add(measure_balance(tiling.taps if tiling else 1, is_consecutive(terms)), tasks, source=source, target=target)
-    s.add(
-        pack_weights(layout.paired, tiling, is_consecutive(columns)),
-        tasks=filters.groups * ceil_div(len(columns), s.isa.lanes),
-        scratch=(tiling.planes if tiling else 1) * (min(len(terms), BLOCK) + 1) * s.isa.lanes,
-        source=source,
-        target=target,
-    )
+        groups, terms, columns, taps = (filters.offsets(axes) for axes in ("g", layout.terms, layout.columns, tap_axes))
+        measure_balance(s, filters.data, groups, terms, columns, taps, gain, target.balance)
+    source = _reading(s, filters, layout.terms + tap_axes, layout.columns, gain)
+    scratch = source.scratch + planes * (min(target.terms, BLOCK) + 1) * s.isa.lanes
+    s.add(pack_weights(layout.paired, tiling, source.consecutive), source.tasks, scratch, source=source, target=target)

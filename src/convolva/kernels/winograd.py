@@ -10,10 +10,11 @@ from convolva.kernels.activations import Activation
 from convolva.kernels.direct import CACHE_WORDS, Epilogue, split
 from convolva.kernels.emit import PTR, Emitter, Index, Pointer, Strip, Value
 from convolva.kernels.images import Image, Pixels, Rows, Window, raster, table_size
+from convolva.kernels.lookahead import Progress, lookahead
 from convolva.kernels.matmul import Left, multiply
 from convolva.kernels.memory import zeros
-from convolva.kernels.packing import Width, quantise, words
-from convolva.kernels.program import Schedule, ceil_div
+from convolva.kernels.packing import Width, known_length, quantise, words
+from convolva.kernels.program import Pieces, Schedule
 from convolva.kernels.routine import routine
 from convolva.kernels.toom_cook import Matrix, Tiling, sandwich, transposed
 from convolva.kernels.weights import Packed, Weights
@@ -138,6 +139,7 @@ def line_pitch(count: Index) -> Index:
 def convolve_tiles(
     e: Emitter,
     paired: bool,
+    known: int,
     tiling: Tiling,
     ragged: bool,
     last: Width,
@@ -152,23 +154,21 @@ def convolve_tiles(
     y: Pixels,
     bias: Pointer,
     addend: Pixels,
-    total: Value,
     down: Value,
     across: Value,
-    block: Value,
-    span: Value,
-    sweep: Value,
+    blocks: Pieces,
+    spans: Pieces,
     zeros: Pointer,
 ) -> None:
-    """A task is a `span` of filters, on a `block` of tiles, in one group. It takes a `sweep` of filters at a time."""
+    """A task is a span of filters, on a block of tiles, in one group."""
     rest, group = divmod(e.task, w.groups)
-    span_index, block_index = divmod(rest, (total + block - 1) // block)
-    tiles = Tiles(*e.share(block_index, block, total), down, across)
-    first_column, span = e.share(span_index, span, w.columns)
+    span_index, block_index = divmod(rest, blocks.pieces)
+    tiles = Tiles(*blocks.piece(block_index), down, across)
+    (first_column, span), block, sweep = spans.piece(span_index), tiles.count, e.isa.panel
 
     line = words(w.terms, True) if paired else line_pitch(w.terms)
     inputs = Planes(e.scratch, line, line_pitch(block * line))
-    products = Planes(inputs.at(0, tiling.planes), line_pitch(sweep), line_pitch(block * line_pitch(sweep)))
+    products = Planes(inputs.at(0, tiling.planes), sweep, line_pitch(block * sweep))
     free = products.at(0, tiling.planes)
 
     def transform(some: Tiles, planes: Planes) -> None:
@@ -182,17 +182,22 @@ def convolve_tiles(
         for t in e.range(tiles.count):
             transform(tiles._replace(first=tiles.first + t, count=e.value(1)), Planes(stage.data, 0, stage.pitch))
             target = Rows(inputs.at(t, 0), e.value(inputs.plane_step))
-            quantise(e, stage, tiling.planes, w.terms, w.balance + group * w.terms, target)
+            quantise(e, known, stage, tiling.planes, w.terms, w.balance + group * w.terms, target)
     else:
         transform(tiles, inputs)
 
+    ahead = Progress(tiles.first + tiles.count, block, down * across)
+    spans = ahead.span(x, tiling.side), ahead.span(addend, tiling.outputs)
+    soon = lookahead(e, tiles.count, w.columns, w.groups * tiling.planes, *spans)
     for start, columns in e.blocks(span, sweep):
         column, matrix = first_column + start, group * tiling.planes
         following = w.panels(matrix, paired, e.select(start + sweep < span, column + sweep, first_column)).data
         for p in e.range(tiling.planes):
             b = w.panels(matrix + p, paired, column, columns)
             then = (b.data + w.matrix).otherwise(following, p + 1 < tiling.planes)
-            multiply(e, paired, last, Left(inputs.at(0, p), line), b, tiles.count, products.plane(p), then=then)
+            multiply(
+                e, paired, last, Left(inputs.at(0, p), line), b, tiles.count, products.plane(p), then=then, soon=soon
+            )
         channel = group * w.columns + column
         from_planes(tiling, last.ragged, activation, adds, pools)(
             e,
@@ -212,18 +217,22 @@ def forward(
     down, across = tiling.grid(*window.output(x.height, x.width))
     total, size = x.batch * down * across, w.matrix * tiling.planes
     # Weights that stay in cache leave room for few tiles. Those that do not need many to pay for reading them.
-    most = 12 if size <= CACHE_WORDS else 24 if size <= 16 * CACHE_WORDS else 66
-    block, span = split(s, total, most, w)
-    sweep, blank = min(span, s.isa.panel if most < 66 else span), zeros(max(w.terms, y.channels))
-    pitches = (
-        line_pitch(block * line_pitch(w.terms))
-        + line_pitch(block * line_pitch(sweep))
-        + line_pitch(max(w.terms, sweep))
-    )
+    blocks, spans = split(s, total, 18 if size <= CACHE_WORDS else 66, w)
+    block, sweep, blank = blocks.longest, s.isa.panel, zeros(max(w.terms, y.channels))
+    pitches = line_pitch(block * line_pitch(w.terms)) + line_pitch(block * sweep) + line_pitch(max(w.terms, sweep))
     last, adds = Width.last(w.columns, s.isa), epilogue.addend is not None
     s.add(
-        convolve_tiles(paired, tiling, s.isa.ragged(w.terms), last, epilogue.activation, adds, epilogue.pools),
-        tasks=w.groups * ceil_div(total, block) * ceil_div(w.columns, span),
+        convolve_tiles(
+            paired,
+            known_length(w.terms, paired),
+            tiling,
+            s.isa.ragged(w.terms),
+            last,
+            epilogue.activation,
+            adds,
+            epilogue.pools,
+        ),
+        tasks=w.groups * blocks.pieces * spans.pieces,
         scratch=tiling.planes * pitches,
         x=x,
         top=window.before[0],
@@ -232,11 +241,9 @@ def forward(
         y=y,
         bias=epilogue.bias or blank,
         addend=epilogue.addend,
-        total=total,
         down=down,
         across=across,
-        block=block,
-        span=span,
-        sweep=sweep,
+        blocks=blocks,
+        spans=spans,
         zeros=blank,
     )
