@@ -20,6 +20,8 @@ COMMANDS = (
     "check",
     "summary",
     "filter",
+    "export",
+    "serve",
 )
 
 

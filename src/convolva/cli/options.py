@@ -15,6 +15,9 @@ Device = Annotated[
     str,
     typer.Option(metavar="D", help="auto, cpu (Convolva's kernels), torch-cpu (PyTorch's), cuda, cuda:N or mps."),
 ]
+Threshold = Annotated[
+    float | None, typer.Option(metavar="T", help="The lowest score to report. [default: the model's own]")
+]
 Weights = Annotated[
     Path | None, typer.Option(metavar="FILE", help="The weights of a pretrained name, in place of a download.")
 ]

@@ -11,7 +11,7 @@ from typing import Annotated
 
 import typer
 
-from convolva.cli.options import Device, Json, ModelName, Precision, Weights
+from convolva.cli.options import Device, Json, ModelName, Precision, Threshold, Weights
 from convolva.console import note, printable, progress
 from convolva.errors import InputError
 
@@ -25,9 +25,7 @@ def predict(
     explain: Annotated[
         Path | None, typer.Option(metavar="DIR", help="Also draw a heat map of what each answer rests on.")
     ] = None,
-    threshold: Annotated[
-        float | None, typer.Option(metavar="T", help="The lowest score to report. [default: the model's own]")
-    ] = None,
+    threshold: Threshold = None,
     precision: Precision = "fast",
     device: Device = "cpu",
     weights: Weights = None,

@@ -5,7 +5,7 @@ from __future__ import annotations
 import hashlib
 import os
 import threading
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from pathlib import Path
@@ -126,6 +126,10 @@ class Model:
     def __repr__(self) -> str:
         return f"<Model: {self.config.task}, {self.config.network}, {len(self.config.names)} names>"
 
+    @property
+    def title(self) -> str:
+        return self.path.resolve().name if self.path else self.config.network
+
     @cached_property
     def module(self) -> TaskNetwork:
         """A plain `torch.nn.Module` in eval mode, from normalised pictures to raw maps: a copy, yours to change."""
@@ -154,7 +158,7 @@ class Model:
 
     def answer(
         self,
-        batch: Sequence[tuple[str, ImageSource]],
+        batch: Iterable[tuple[str, ImageSource]],
         threads: int | None = None,
         threshold: float | None = None,
         max_pixels: int = MAX_PIXELS,

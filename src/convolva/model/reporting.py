@@ -22,8 +22,7 @@ if TYPE_CHECKING:
 
 def write_report(path: Path, model: Model, scored: Scored, findings: Sequence[Finding], seen: int | None) -> None:
     """`seen` is how many of the scored pictures the model learned from, where that can be told."""
-    title = model.path.resolve().name if model.path else model.config.network
-    evidence = Evidence(title, model.config, scored, findings, _past(model), seen)
+    evidence = Evidence(model.title, model.config, scored, findings, _past(model), seen)
     network, layers = model.build(), []
     with suppress(InputError):  # a network that cannot be traced has a report without the table of its layers
         layers = summary(network, model.config.shape).rows()

@@ -1,9 +1,11 @@
 """The templates of the report and of the server's page. Whatever they are given is escaped, so names stay text."""
 
+import re
 from functools import cache
 from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
+from markupsafe import Markup, escape
 
 
 def render(template: str, **values: Any) -> bytes:
@@ -23,4 +25,10 @@ def _environment() -> Environment:
     )
     environment.filters["sentence"] = lambda text: text if text[:3] == "mAP" else text[:1].upper() + text[1:]
     environment.filters["thousands"] = "{:,}".format
+    environment.filters["flags"] = _flags
     return environment
+
+
+def _flags(text: str) -> Markup:
+    """Options such as `--lr 0.01` as code, which a line break does not split."""
+    return Markup(re.sub(r"--[a-z-]+( (head|partial|full|\d([\d.e+-]*\d)?))?", r"<code>\g<0></code>", escape(text)))

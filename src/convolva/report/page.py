@@ -19,6 +19,7 @@ from convolva.report.markup import render
 from convolva.report.metrics import metric
 from convolva.report.tables import Confusion, columns_of
 from convolva.report.verdict import SPLITS, judge
+from convolva.tasks import TASKS
 
 if TYPE_CHECKING:
     from convolva.data.records import Finding
@@ -46,9 +47,11 @@ def report_page(evidence: Evidence, network: TaskNetwork, forward: Forward, laye
     return render(
         "report.html",
         evidence=evidence,
+        title=evidence.title,
         config=config,
         evaluation=evaluation,
         past=evidence.past,
+        kind=TASKS[config.task],
         scored=SPLITS[evaluation.split],
         verdict=judge(evidence),
         metric=metric,

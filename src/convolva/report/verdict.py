@@ -57,7 +57,7 @@ def result(evidence: Evidence) -> Check:
         return Check("warning", f"Its {measure.title} cannot be measured on these {pictures}.")
     low, high = evaluation.intervals.get(name, (value, value))
     text = f"On {pictures}, its {measure.title} is {measure.show(value)}"
-    text += f", and on more like them expect {measure.show(low)} to {measure.show(high)}." if low < high else "."
+    text += f". On more like them, expect {measure.show(low)} to {measure.show(high)}." if low < high else "."
     guess = evaluation.guess_metrics.get(name, math.nan)
     if min(evidence.sign * low, evidence.sign * high) <= evidence.sign * guess:
         return Check(
@@ -214,7 +214,7 @@ def amount(evidence: Evidence) -> Check:
             "only roughly, and a small difference between two models means nothing.",
             "Score it on more pictures. Four times as many halve the uncertainty.",
         )
-    return Check("good", f"{learned}{counted(evaluation.images, 'picture')} are enough to measure it by.")
+    return Check("good", f"{learned}The {evaluation.images:,} that it is scored on are enough for a firm figure.")
 
 
 def labels(evidence: Evidence) -> Check | None:
@@ -228,7 +228,7 @@ def labels(evidence: Evidence) -> Check | None:
     if suspects:
         return Check(
             "note",
-            f"Judged by all the others, the label of {counted(len(suspects), 'picture')} looks doubtful.",
+            f"The other pictures speak against {counted(len(suspects), 'label')}.",
             "Look through the likely wrong labels below, correct those that are, and train again.",
         )
     return None

@@ -1,0 +1,26 @@
+"""`convolva export`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from convolva.cli.options import ModelName, Weights
+from convolva.console import printable
+
+
+def export(
+    model: ModelName,
+    out: Annotated[Path, typer.Option(metavar="FILE.onnx", help="The file to write.")],
+    weights: Weights = None,
+) -> None:
+    """Write a model as one ONNX file, and check it with ONNX Runtime."""
+    from convolva.model import load
+
+    loaded = load(model, weights=weights)
+    difference = loaded.export(out)
+    height, width, channels = loaded.config.resize.shape
+    print(printable(f"Wrote {out}. ONNX Runtime agrees with the model to {difference:.0e}."))
+    print(f"  {'images':<9} uint8, batch x {height} x {width} x {channels}, resized as the file's metadata says.")
+    for name, meaning in loaded.decoder.meanings.items():
+        print(f"  {name:<9} {meaning}")

@@ -1,0 +1,34 @@
+"""`convolva serve`."""
+
+from typing import Annotated, Any
+
+import typer
+
+from convolva.cli.options import Device, ModelName, Precision, Threshold, Weights
+
+
+def _limit(metavar: str, text: str) -> Any:
+    return typer.Option(metavar=metavar, min=1, help=text)
+
+
+def serve(
+    model: ModelName,
+    host: Annotated[str, typer.Option(metavar="ADDRESS", help="0.0.0.0 lets other computers in.")] = "127.0.0.1",
+    port: Annotated[int, typer.Option(metavar="N", min=0, max=65535, help="0 takes any free one.")] = 8000,
+    allow_host: Annotated[
+        list[str] | None, typer.Option(metavar="NAME", help="A name that a proxy on this computer passes on.")
+    ] = None,
+    max_megabytes: Annotated[int, _limit("MB", "The largest upload.")] = 100,
+    max_megapixels: Annotated[int, _limit("MP", "The largest picture.")] = 120,
+    max_queue: Annotated[int, _limit("N", "Requests at once, beyond which they are refused.")] = 256,
+    threshold: Threshold = None,
+    precision: Precision = "fast",
+    device: Device = "cpu",
+    weights: Weights = None,
+) -> None:
+    """Answer over HTTP: POST a picture to /predict, or drop one on the page at /."""
+    from convolva.model import load
+    from convolva.serve import Limits, run
+
+    loaded = load(model, precision=precision, device=device, weights=weights)
+    run(loaded, host, port, Limits(max_megabytes, max_megapixels, max_queue), threshold, allow_host or ())

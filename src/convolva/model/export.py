@@ -1,0 +1,159 @@
+"""A model as one ONNX file, from resized pictures to calibrated answers, checked against ONNX Runtime."""
+
+from __future__ import annotations
+
+import json
+import logging
+import os
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from importlib.metadata import version
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import onnx
+import torch
+from torch import Tensor, nn
+
+from convolva.atomic import write_together
+from convolva.backend import float_maps
+
+if TYPE_CHECKING:
+    from convolva.model.predictor import Model
+    from convolva.tasks.config import Config
+    from convolva.tasks.decoder import Decoder
+
+INPUT = "images"
+OPSET = 18
+TOLERANCE = 1e-3  # of the largest value in an array
+BATCHES = (1, 7)
+
+_INPUT_MEANING = "Pictures as the metadata's `resize` describes them: uint8, batch x height x width x channels."
+_TO_ORIGINAL = (
+    "The input's top-left corner is (0, 0). If the picture fills w x h pixels of it from (left, top), then in the "
+    "upright original x = (x - left) * width / w and y = (y - top) * height / h, each clipped to the picture."
+)
+
+
+class Whole(nn.Module):
+    """Normalisation, the network and the decoder. It gives the decoder's arrays, and then the raw maps."""
+
+    def __init__(self, network: nn.Module, decoder: Decoder) -> None:
+        super().__init__()
+        self.network, self.decoder = network, decoder
+        self.scale = nn.Buffer(torch.from_numpy(decoder.config.scale)[:, None, None])
+        self.shift = nn.Buffer(torch.from_numpy(decoder.config.shift)[:, None, None])
+
+    def forward(self, images: Tensor) -> tuple[Tensor, ...]:
+        maps = self.maps(images)
+        arrays = self.decoder.outputs(torch, maps)
+        return *(arrays[name] for name in self.decoder.meanings), *maps
+
+    def maps(self, images: Tensor) -> list[Tensor]:
+        return float_maps(self.network(images.permute(0, 3, 1, 2).float() * self.scale + self.shift))
+
+
+def export(model: Model, path: Path) -> float:
+    """Returns the largest relative difference that the check found. Nothing is written unless it passes."""
+    whole, names = Whole(model.build(), model.decoder).eval(), list(model.decoder.meanings)
+    pictures = _patterns(model.config)
+    with _quietly():
+        program = torch.onnx.export(
+            whole,
+            (torch.from_numpy(pictures[:2]),),
+            input_names=[INPUT],
+            output_names=names,
+            dynamic_shapes=[{0: "batch"}],
+            opset_version=OPSET,
+            external_data=False,
+            verbose=False,
+        )
+    assert program is not None
+    proto = program.model_proto
+    difference = _check(proto.SerializeToString(), whole, pictures)
+    del proto.graph.output[len(names) :]  # the raw maps were there for the check
+    _describe(proto, model.decoder)
+    write_together({path: proto.SerializeToString()})
+    return difference
+
+
+def _check(content: bytes, whole: Whole, pictures: np.ndarray) -> float:
+    """The network against PyTorch, and then the decoder against NumPy on those same maps.
+
+    End to end, a rounding in the network could swap two boxes or cells that all but tie, and look like a fault.
+    """
+    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+    import onnxruntime
+
+    onnxruntime.disable_telemetry_events()
+    session = onnxruntime.InferenceSession(content, providers=["CPUExecutionProvider"])
+    names = list(whole.decoder.meanings)
+    of_network: list[float] = []
+    of_decoder: list[float] = []
+    for batch in np.split(pictures, np.cumsum(BATCHES)[:-1]):
+        outputs = session.run(None, {INPUT: batch})
+        maps = outputs[len(names) :]
+        with torch.no_grad():
+            of_network += _differences(maps, [one.numpy() for one in whole.maps(torch.from_numpy(batch))])
+        arrays = whole.decoder.outputs(np, maps)
+        of_decoder += _differences(outputs[: len(names)], [arrays[name] for name in names])
+    # The last bit of a sigmoid can break a tie too, so one picture may differ.
+    worst = float(np.max([*of_network, *np.sort(of_decoder)[:-1]]))
+    if not worst <= TOLERANCE:
+        raise RuntimeError(f"ONNX Runtime's answers differ from the model's by {worst:.2g}, so nothing was exported.")
+    return worst
+
+
+def _differences(found: Sequence[np.ndarray], expected: Sequence[np.ndarray]) -> list[float]:
+    """For each picture, the largest in any of the arrays."""
+    shares = [
+        abs(ours - theirs).reshape(len(ours), -1).max(1) / max(abs(ours).max(), 1)
+        for theirs, ours in zip(found, expected, strict=True)
+    ]
+    return np.max(shares, 0).tolist()
+
+
+def _patterns(config: Config) -> np.ndarray:
+    """Grainy patches of several sizes, which give a network something to find."""
+    rng, (height, width, channels) = np.random.default_rng(0), config.resize.shape
+    pictures = rng.integers(32, size=(sum(BATCHES), height, width, channels), dtype=np.uint8)
+    for cells, picture in enumerate(pictures, 3):
+        colours = (224 * rng.random((cells, cells, channels)) ** 2).astype(np.uint8)
+        picture += colours[np.arange(height) * cells // height][:, np.arange(width) * cells // width]
+    return pictures
+
+
+def _describe(proto: onnx.ModelProto, decoder: Decoder) -> None:
+    """Everything that it takes to use the file, and nothing of the computer that made it."""
+    config, graph = decoder.config, proto.graph
+    for part in [graph, *graph.node, *graph.input, *graph.output, *graph.value_info, *graph.initializer]:
+        del part.metadata_props[:]  # the exporter's stack traces hold paths
+    for value, meaning in zip([*graph.input, *graph.output], [_INPUT_MEANING, *decoder.meanings.values()], strict=True):
+        value.doc_string = meaning
+    fields: Mapping[str, Any] = {
+        "task": config.task,
+        "names": config.names,
+        "threshold": config.threshold,
+        "resize": config.resize.describe(),
+        "outputs": decoder.meanings,
+        "coordinates": _TO_ORIGINAL,
+        "settings": config.settings,
+        "pretrained": config.pretrained,
+    }
+    onnx.helper.set_model_props(proto, {key: json.dumps(value) for key, value in fields.items()})
+    proto.producer_name, proto.producer_version = "convolva", version("convolva")
+
+
+@contextmanager
+def _quietly() -> Iterator[None]:
+    """The exporter's warnings are about its own workings, and the check says whether it worked."""
+    logger = logging.getLogger("torch.onnx")
+    level = logger.level
+    logger.setLevel(logging.ERROR)
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            yield
+    finally:
+        logger.setLevel(level)

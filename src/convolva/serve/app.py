@@ -1,0 +1,143 @@
+"""The routes. A picture arrives only as the bytes of an upload: no URL is fetched and no path is opened."""
+
+import asyncio
+import base64
+import hashlib
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass
+from importlib.metadata import version
+from typing import Annotated, Any
+
+import numpy as np
+from fastapi import FastAPI, File, Request, Response, UploadFile
+from fastapi.exceptions import RequestValidationError
+from fastapi.responses import HTMLResponse
+from starlette.exceptions import HTTPException
+from starlette.middleware.trustedhost import TrustedHostMiddleware
+
+from convolva.data.images import Header, decode_image
+from convolva.inference import batch_size
+from convolva.kernels.openmp import thread_count
+from convolva.model.predictor import Failure, Model, check_threshold
+from convolva.report.markup import render
+from convolva.report.sketch import Sketch, data_uri
+from convolva.serve.batching import Batcher
+from convolva.serve.limits import Admission, Limits
+from convolva.tasks.decoder import Result
+
+LARGEST_BATCH = 8  # each size has a program of its own, and larger ones gain little
+SHOWN = 1280  # pixels a side, of the picture on the page
+
+Upload = Annotated[UploadFile, File(description="A picture's file.")]
+
+
+@dataclass(frozen=True)
+class Refusal:
+    error: str
+
+
+def application(
+    model: Model, limits: Limits | None = None, threshold: float | None = None, hosts: Sequence[str] = ("*",)
+) -> FastAPI:
+    """An ASGI application, to run or to mount in another. `hosts` are the names that it answers to."""
+    check_threshold(threshold)
+    limits = limits or Limits()
+
+    def work(uploads: list[UploadFile], threads: int | None) -> list[Result]:
+        # One at a time: until its turn, a large upload waits on the disk.
+        pictures = ((upload.filename or "", upload.file.read()) for upload in uploads)
+        return model.answer(pictures, threads, threshold, limits.pixels)
+
+    batcher = Batcher(work, thread_count(), min(batch_size(model.config, model.backend), LARGEST_BATCH))
+    (example,) = model.answer([("", np.zeros((8, 8), np.uint8))])  # compiles the network before the first request
+    page, policy = _page(model)
+
+    # FastAPI's pages of documentation load their scripts from other sites.
+    app = FastAPI(title="Convolva", version=version("convolva"), docs_url=None, redoc_url=None)
+    app.add_middleware(Admission, limits=limits)
+    app.add_middleware(TrustedHostMiddleware, allowed_hosts=hosts)
+
+    @app.post("/predict", responses=_responses(type(example)))
+    async def predict(image: Upload) -> Response:
+        """The object that `convolva predict --json` prints."""
+        result = await batcher.answer(image)
+        return _json(result.json(), 422 if isinstance(result, Failure) else 200)
+
+    @app.get("/health")
+    async def health() -> dict[str, str]:
+        return {"status": "ok", "task": model.config.task}
+
+    @app.get("/", include_in_schema=False)
+    async def front() -> Response:
+        return HTMLResponse(page, headers={"Content-Security-Policy": policy})
+
+    @app.post("/draw", include_in_schema=False)
+    async def draw(image: Upload) -> Response:
+        """The answer as a piece of the page. It is drawn here because a browser cannot show a TIFF or 16 bits."""
+        result = await batcher.answer(image)
+        if isinstance(result, Failure):
+            piece = render("answer.html", result=result, sketch=None)
+        else:
+            piece = await asyncio.wrap_future(batcher.pool.submit(_drawn, model, result, image))
+        return HTMLResponse(piece, headers={"Content-Security-Policy": policy})
+
+    @app.exception_handler(HTTPException)
+    async def refused(_: Request, error: HTTPException) -> Response:
+        return _json({"error": error.detail}, error.status_code, headers=error.headers)
+
+    @app.exception_handler(RequestValidationError)
+    async def malformed(*_: object) -> Response:
+        return _json({"error": "send a picture's file in the multipart field `image`: curl -F image=@photo.jpg"}, 422)
+
+    return app
+
+
+def _json(fields: dict[str, Any], status: int, **keywords: Any) -> Response:
+    """In ASCII, as the command prints it, so that no name can fail to encode."""
+    return Response(json.dumps(fields), status, media_type="application/json", **keywords)
+
+
+def _responses(result: type[Result]) -> dict[int | str, dict[str, Any]]:
+    refusals = {
+        408: "The upload took too long.",
+        413: "The upload is too large.",
+        422: "There is no picture, or it cannot be read, or it has too many pixels.",
+        503: "The queue is full.",
+    }
+    return {200: {"model": result}, **{code: {"model": Refusal, "description": why} for code, why in refusals.items()}}
+
+
+def _page(model: Model) -> tuple[bytes, str]:
+    """The page, and a policy under which its one script may run and nothing may reach another site."""
+    script = render("drop.js")
+    digest = base64.b64encode(hashlib.sha256(script).digest()).decode()
+    policy = (
+        f"default-src 'none'; img-src data:; style-src 'unsafe-inline'; script-src 'sha256-{digest}'; "
+        "connect-src 'self'; frame-ancestors 'none'"
+    )
+    return render("drop.html", title=model.title, config=model.config), policy
+
+
+def _drawn(model: Model, result: Result, upload: UploadFile) -> bytes:
+    def shown(size: Header) -> tuple[int, int]:
+        scale = min(SHOWN / max(size.width, size.height), 1)
+        return max(round(size.width * scale), 1), max(round(size.height * scale), 1)
+
+    upload.file.seek(0)
+    decoded = decode_image(upload.file.read(), shown, model.config.resize.levels)
+    header = decoded.header
+    sketch = Sketch(data_uri(decoded.resized(*shown(header)), SHOWN), header.width, header.height)
+    result.mark(sketch)
+    return render("answer.html", result=result, sketch=sketch, answer=_indented(result))
+
+
+def _indented(result: Result) -> str:
+    """JSON with a line for each field, and for each item of a list of objects."""
+
+    def value(item: Any) -> str:
+        if item and isinstance(item, list) and isinstance(item[0], dict):
+            return "[\n    " + ",\n    ".join(map(value, item)) + "\n  ]"
+        return json.dumps(item, ensure_ascii=False)
+
+    return "{\n" + ",\n".join(f'  "{key}": {value(item)}' for key, item in result.json().items()) + "\n}"

@@ -1,0 +1,62 @@
+"""What the server lets in. Everything else is refused before it costs time or memory."""
+
+from __future__ import annotations
+
+import asyncio
+from dataclasses import dataclass
+
+from starlette.datastructures import Headers
+from starlette.exceptions import HTTPException
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from convolva.data.images import MAX_PIXELS
+
+
+@dataclass(frozen=True)
+class Limits:
+    megabytes: float = 100  # of a request
+    megapixels: float = 120
+    queue: int = 256  # requests, from their first byte to their answer
+    upload_seconds: float = 120  # so that a stalled client gives its place in the queue back
+
+    @property
+    def pixels(self) -> int:
+        return min(round(self.megapixels * 1e6), MAX_PIXELS)
+
+
+class Admission:
+    """ASGI middleware. It refuses a request where its body is read, so that the route's error handlers answer."""
+
+    def __init__(self, app: ASGIApp, limits: Limits) -> None:
+        self._app, self._limits, self._admitted = app, limits, 0
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http" or scope["method"] != "POST":
+            return await self._app(scope, receive, send)
+        limits, admitted = self._limits, self._admitted < self._limits.queue
+        deadline = asyncio.get_running_loop().time() + limits.upload_seconds
+        declared, received = int(Headers(scope=scope).get("content-length", 0)), 0
+
+        def check(size: int) -> None:
+            if size > limits.megabytes * 1e6:
+                raise HTTPException(413, f"the upload is over the limit of {limits.megabytes:g} MB; shrink the picture")
+
+        async def receive_within_limits() -> Message:
+            nonlocal received
+            check(declared)
+            if not admitted:
+                raise HTTPException(503, f"{limits.queue} requests are waiting; try again soon", {"Retry-After": "1"})
+            try:
+                async with asyncio.timeout_at(deadline):
+                    message = await receive()
+            except TimeoutError:
+                raise HTTPException(408, f"the upload took over {limits.upload_seconds:g} seconds") from None
+            received += len(message.get("body", b""))
+            check(received)  # a chunked upload declares no length
+            return message
+
+        self._admitted += admitted
+        try:
+            await self._app(scope, receive_within_limits, send)
+        finally:
+            self._admitted -= admitted
