@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import threading
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
@@ -110,9 +111,10 @@ class Backend:
         import torch
 
         module = self.place(build()).eval()
+        turn = threading.Lock()  # one batch already has the whole device
 
         def run(pixels: np.ndarray, threads: int | None) -> list[np.ndarray]:
-            with torch.no_grad(), self.autocast():
+            with turn, torch.no_grad(), self.autocast():
                 maps = module(self.normalise(pixels, config))
             return [one.cpu().numpy() for one in float_maps(maps)]
 

@@ -18,8 +18,11 @@ def demo(
     from convolva.model.making import train
     from convolva.model.outputs import drawings
 
+    tasks.decoder_for(task)  # which refuses an unknown task before any folder is made
     out = out or Path(f"demo-{task}")
     examples = out / "examples"
+    if not out.exists():
+        (examples / "drawn").mkdir(parents=True)
     with tempfile.TemporaryDirectory() as scratch:
         written = tasks.write_demo(task, Path(scratch))
         # The demo replaces an earlier demo, which its examples mark, and nothing else.

@@ -99,7 +99,11 @@ Feed = Pictures | Activations
 
 
 def tensors(arrays: Mapping[str, np.ndarray], device: torch.device) -> dict[str, Tensor]:
-    return {name: torch.from_numpy(array).to(device) for name, array in arrays.items()}
+    """In single precision, because Apple's GPUs have no double."""
+    return {
+        name: torch.from_numpy(array).to(device, torch.float32 if array.dtype == np.float64 else None)
+        for name, array in arrays.items()
+    }
 
 
 def steps_per_epoch(count: int, batch: int, processes: int) -> int:
