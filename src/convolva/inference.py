@@ -43,7 +43,7 @@ def in_batches(work: Callable[[list[Item], int | None], Answer], items: Iterable
     first = list(islice(batches, min(cores, _MOST_WORKERS)))
     workers = len(first)
     if workers < 2:
-        yield from (work(batch, None) for batch in first)
+        yield from (work(batch, None) for batch in chain(first, batches))
         return
     pending: deque[Future[Answer]] = deque()
     pool = ThreadPoolExecutor(workers)
