@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from itertools import groupby
+from itertools import accumulate, groupby
 
 from convolva.graph import nodes
 from convolva.graph.fuse import Layer
@@ -23,6 +23,7 @@ from convolva.kernels.program import Schedule, ceil_div
 from convolva.kernels.weights import Filters
 
 _AMORTISING_PIXELS = 784  # with this many on each thread, reading a layer's weights costs little beside using them
+_FEWEST_PIXELS = 96  # with fewer, threads do better to share out the weights
 
 
 @dataclass(frozen=True)
@@ -91,13 +92,20 @@ class Forward:
         )
         for node in (node for node, count in spans.items() if count > 1 and node not in self.images):
             self.images[node] = self._new(node)
-        for size, group in groups:
-            batch = self.graph[group[0].output].shape[0]
-            for first in range(0, batch, size) if size else [0]:
-                part = (first, min(size, batch - first)) if size else None
-                local: dict[int, Image] = {}
-                for layer in group:
-                    self._layer(layer, lambda node, part=part, local=local: self._image(node, part, homes, local))  # type: ignore[misc]
+        team, batch = self.s, self.graph[layers[0].output].shape[0]
+        for thread in range(team.threads):
+            self.s, start, stop = team.apart(thread), *(batch * i // team.threads for i in (thread, thread + 1))
+            for size, group in groups:
+                for first in range(start, stop, size) if size else ():
+                    self._group(group, (first, min(size, stop - first)), homes)
+        self.s = team
+        for group in (group for size, group in groups if not size):
+            self._group(group, None, homes)
+
+    def _group(self, layers: Sequence[Layer], part: tuple[int, int] | None, homes: dict[int, tuple[int, int]]) -> None:
+        local: dict[int, Image] = {}
+        for layer in layers:
+            self._layer(layer, lambda node: self._image(node, part, homes, local))
 
     def _new(self, node: int, batch: int = 0) -> Image:
         n, channels, height, width = self.graph[node].image
@@ -116,22 +124,35 @@ class Forward:
         return local[node]
 
     def _homes(self, layers: Sequence[Layer]) -> dict[int, tuple[int, int]]:
-        """The concatenation that a node is written straight into, and its first channel there."""
-        homes: dict[int, tuple[int, int]] = {}
-        for layer in layers:
-            if layer.core and isinstance(layer.core.op, nodes.Concat) and not (layer.norm or layer.activation):
-                first = 0
-                for node in layer.inputs:
-                    if node not in self.images:
-                        homes.setdefault(node, (layer.output, first))
-                    first += self.graph[node].image[1]
+        """Nodes that are some channels of another, and their first channel there. These cost no copying.
+
+        A layer writes straight into the concatenation that it feeds, a slice stays where it is, and so does a
+        concatenation of what lies side by side already, as each one in a DenseNet block does.
+        """
+        ops = [(layer, layer.core.op) for layer in layers if layer.core]
+        homes = {
+            layer.output: (layer.inputs[0], op.first)
+            for layer, op in ops
+            if isinstance(op, nodes.Slice) and layer.output not in self.images
+        }
+        for layer in (layer for layer, op in reversed(ops) if isinstance(op, nodes.Concat)):
+            firsts = list(accumulate((self.graph[node].image[1] for node in layer.inputs), initial=0))
+            whole, start = homes.get(layer.inputs[0], (None, 0))
+            in_place = all(
+                homes.get(node) == (whole, start + at) for node, at in zip(layer.inputs, firsts, strict=False)
+            )
+            if whole is not None and in_place and layer.output not in self.images.keys() | homes:
+                homes[layer.output] = whole, start
+            for node, first in zip(layer.inputs, firsts, strict=False):
+                if node not in self.images:
+                    homes.setdefault(node, (layer.output, first))
         return homes
 
     def _chunks(self, layers: Sequence[Layer]) -> list[tuple[int, Layer]]:
-        """How many images each layer takes at a time, or 0 for all of them.
+        """How many images a thread takes through each layer at a time, or 0 where the team shares the whole batch.
 
-        Early layers have large maps and small weights, so a few images go through all of them while their maps are
-        in cache. Late layers are the other way round, and wait for more of the batch.
+        Early layers have large maps and small weights. Each thread takes its own images through all of them, a few
+        at a time, while their maps are in its cache. Late layers are the other way round, and wait for more images.
         """
         batches = {self.graph[layer.output].shape[0] for layer in layers}
         if (
@@ -140,13 +161,14 @@ class Forward:
             or any(uses_batch_statistics(x) or not self.keeper(x) for x in layers)
         ):
             return [(0, layer) for layer in layers]
-        chunks, area, floats = [], 1, 1
+        chunks, area, floats, share = [], 1, 1, ceil_div(min(batches), self.s.threads)
+        even = share * self.s.threads <= 1.1 * min(batches)
         for layer in reversed(layers):
             _, channels, height, width = (layer.core or self.graph[layer.output]).image
             area, floats = max(area, height * width), max(floats, channels * height * width)
-            each = max(ceil_div(_AMORTISING_PIXELS, area), CACHE_WORDS // floats)
-            size = self.s.threads << (each - 1).bit_length()
-            chunks.append((size if size < min(batches) else 0, layer))
+            wanted = max(ceil_div(_AMORTISING_PIXELS, area), CACHE_WORDS // floats)
+            alone = even and share * area >= _FEWEST_PIXELS
+            chunks.append((min(1 << (wanted - 1).bit_length(), share) if alone else 0, layer))
         return chunks[::-1]
 
     def _addresses(self, node: Node) -> list[Address | None]:
@@ -163,7 +185,10 @@ class Forward:
         elif isinstance(core.op, nodes.Conv):
             self._convolve(record, core, core.op, addend)
         elif isinstance(core.op, nodes.Concat):
-            self._concatenate(record)
+            for x, stop in zip(inputs, accumulate(x.channels for x in inputs), strict=True):
+                self._copy(x, output.some_channels(stop - x.channels, x.channels))
+        elif isinstance(core.op, nodes.Slice):
+            self._copy(inputs[0].some_channels(core.op.first, output.channels), output)
         elif isinstance(core.op, nodes.Gate):
             pointwise.apply(self.s, Formula(inputs[0], gate=inputs[1]), output)
         elif isinstance(core.op, nodes.LayerNorm):
@@ -201,21 +226,9 @@ class Forward:
         record.formula = Formula(record.result, scale, shift, addend=addend, activation=record.layer.activation)
         pointwise.apply(self.s, record.formula, y)
 
-    def _concatenate(self, record: Record) -> None:
-        layer, first = record.layer, 0
-        apart = layer.output in self.differentiable or uses_batch_statistics(layer)
-        apart = apart and bool(layer.norm or layer.activation)
-        record.result = record.output.blank() if apart else record.output
-        affine = None if apart else self._affine(layer, record.result)
-        for x in record.inputs:
-            formula, target = Formula(x), record.result.some_channels(first, x.channels)
-            if affine:
-                formula = Formula(x, affine.scale + first, affine.shift + first)
-            if x != target:
-                pointwise.apply(self.s, formula if apart else replace(formula, activation=layer.activation), target)
-            first += x.channels
-        if apart:
-            self._finish(record, None, record.output)
+    def _copy(self, x: Image, y: Image) -> None:
+        if x != y:
+            pointwise.apply(self.s, Formula(x), y)
 
     def _convolve(self, record: Record, core: Node, op: nodes.Conv, addend: Image | None) -> None:
         layer, (x,), bias = record.layer, record.inputs, self._addresses(core)[1]

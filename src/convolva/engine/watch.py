@@ -7,6 +7,7 @@ from operator import attrgetter, is_
 
 import numpy as np
 from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
 
 from convolva.graph.trace import HOOKS, held_tensors
 from convolva.kernels.emit import I32, I64, PTR, Emitter, Pointer, Value
@@ -14,7 +15,7 @@ from convolva.kernels.memory import constant, room
 from convolva.kernels.program import Program, Schedule
 from convolva.kernels.routine import routine
 
-_SAMPLES = 8  # of each tensor
+_SAMPLES = 5  # of each tensor
 
 
 @routine
@@ -37,7 +38,7 @@ class Watch:
         self._states += [owner._modules for owner in self._modules if owner._modules]
         self._copies = [state.copy() for state in self._states]
         self._hooks = [getattr(owner, hooks) for owner in self._modules for hooks in HOOKS]
-        self._hooked = any(self._hooks)
+        self._hooked, self._handles = any(self._hooks), RemovableHandle.next_id
         self.on_cpu = all(x.device.type == "cpu" and type(x) in (Tensor, nn.Parameter) for x in self._tensors)
         self._addresses = list(map(Tensor.data_ptr, self._tensors)) if self.on_cpu else []
         self._versioned = [x for x in self._tensors if not x.is_inference()]
@@ -53,9 +54,11 @@ class Watch:
         entries = list(chain.from_iterable(map(dict.values, self._tables)))
         if len(entries) != len(self._entries) or not all(map(is_, entries, self._entries)):
             return False
-        if any(self._hooks) != self._hooked or (
-            self.on_cpu and list(map(Tensor.data_ptr, self._tensors)) != self._addresses
-        ):
+        if self._hooked or self._handles != RemovableHandle.next_id:  # a hook may have come or gone
+            if any(self._hooks) != self._hooked:
+                return False
+            self._handles = RemovableHandle.next_id
+        if self.on_cpu and list(map(Tensor.data_ptr, self._tensors)) != self._addresses:
             return False
         return self._same_states()
 

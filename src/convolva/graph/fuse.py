@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from dataclasses import dataclass, replace
 
-from convolva.graph.nodes import Activate, Add, BatchNorm, Concat, Conv, Foreign, Graph, Node, Pool, Scale
+from convolva.graph.nodes import Activate, Add, BatchNorm, Conv, Foreign, Graph, Node, Pool, Scale
 from convolva.kernels.activations import IDENTITY, Activation
 from convolva.kernels.images import Window
 
@@ -45,7 +45,7 @@ class Run:
 def _extended(graph: Graph, layer: Layer, index: int) -> Layer | None:
     """The layer with the node that consumes its output taken in, if that fits its formula."""
     node, core = graph[index], layer.core.op if layer.core else None
-    if layer.pool or not isinstance(core, Conv | Concat | None):
+    if layer.pool or not isinstance(core, Conv | None):
         return None
     if node.op == _HALVING and isinstance(core, Conv) and layer.addend is None:
         _, _, height, width = graph[layer.output].shape
@@ -57,7 +57,7 @@ def _extended(graph: Graph, layer: Layer, index: int) -> Layer | None:
     match node.op:
         case BatchNorm() | Scale() if layer.norm is None and layer.addend is None:
             return replace(layer, output=index, norm=node)
-        case Add() if layer.addend is None and not isinstance(core, Concat):
+        case Add() if layer.addend is None:
             return replace(layer, output=index, addend=sum(node.inputs) - layer.output)
         case Activate(activation):
             return replace(layer, output=index, activation=activation)

@@ -99,6 +99,13 @@ class Concat:
 
 
 @dataclass(frozen=True)
+class Slice:
+    """Of channels."""
+
+    first: int
+
+
+@dataclass(frozen=True)
 class Foreign:
     """An operation without a kernel. `call` takes a tensor for each of `uses`."""
 
@@ -110,7 +117,22 @@ class Foreign:
     arguments: tuple[Any, Any] = field(default=((), None), compare=False)  # and keywords, with shapes for tensors
 
 
-Op = Input | Weight | Conv | BatchNorm | LayerNorm | Scale | Activate | Add | Gate | Pool | Upsample | Concat | Foreign
+Op = (
+    Input
+    | Weight
+    | Conv
+    | BatchNorm
+    | LayerNorm
+    | Scale
+    | Activate
+    | Add
+    | Gate
+    | Pool
+    | Upsample
+    | Concat
+    | Slice
+    | Foreign
+)
 
 
 @dataclass(frozen=True)

@@ -295,6 +295,40 @@ def _concatenate(t: Tracer, tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
     return t.add(nodes.Concat(), (n, sum(s[1] for s in shapes), height, width), sources, view=view, like=tensors)
 
 
+def _channels(t: Tracer, x: Tensor, first: int, count: int) -> Tensor:
+    source = t.image(x, "planes")
+    require(count > 0 and not t.differentiable)
+    return t.add(nodes.Slice(first), (len(x), count, *x.shape[2:]), [source], like=(x,), alias_of=x)
+
+
+@rule("split")
+def _split(t: Tracer, x: Tensor, split_size: Any, dim: int = 0) -> Any:
+    require(x.ndim == 4 and dim in (1, -3))
+    channels = x.shape[1]
+    if isinstance(split_size, int):
+        require(split_size > 0)
+        split_size = [min(split_size, channels - first) for first in range(0, channels, split_size)]
+    require(sum(split_size) == channels)
+    return tuple(_channels(t, x, sum(split_size[:i]), count) for i, count in enumerate(split_size))
+
+
+@rule("chunk")
+def _chunk(t: Tracer, x: Tensor, chunks: int, dim: int = 0) -> Any:
+    require(x.ndim == 4 and chunks > 0)
+    return _split(t, x, -(-x.shape[1] // chunks), dim)
+
+
+@rule("__getitem__")
+def _index(t: Tracer, x: Tensor, index: Any) -> Tensor:
+    require(x.ndim == 4 and isinstance(index, tuple) and 2 <= len(index) <= 4)
+    batch, channels, *rest = index
+    require(all(part is ... or (isinstance(part, slice) and part == slice(None)) for part in rest))
+    require(isinstance(batch, slice) and batch == slice(None) and isinstance(channels, slice))
+    first, stop, step = channels.indices(x.shape[1])
+    require(step == 1)
+    return _channels(t, x, first, stop - first)
+
+
 @rule("view reshape")
 def _reshape(t: Tracer, x: Tensor, *shape: Any) -> Tensor:
     wanted = list(shape[0] if len(shape) == 1 and isinstance(shape[0], Sequence) else shape)

@@ -184,13 +184,14 @@ class Tracer(TorchFunctionMode):
         weights: tuple[int | None, ...] = (),
         view: View = "planes",
         like: Sequence[Tensor] = (),
+        alias_of: Tensor | None = None,
     ) -> Tensor:
         """Record a native operation. Its result has the memory format that PyTorch's would have had."""
         n, c, h, w = shape
         last = view == "planes" and any(map(_is_channels_last, like))
         seen = {"planes": shape, "flat": (n, c * h * w), "last": (n, h, w, c)}[view]
         result = _blank(seen, self.dtype, torch.channels_last if last else torch.contiguous_format)
-        return self.remember(result, Use(self._append(op, shape, inputs, weights).node, view))
+        return self.remember(result, Use(self._append(op, shape, inputs, weights).node, view), alias_of)
 
     def alias(self, x: Tensor, shape: Sequence[int], view: View | None, order: Sequence[int] = ()) -> Tensor:
         result = x.permute(*order) if order else _blank(shape, x.dtype)

@@ -22,8 +22,8 @@ Keeper = Callable[[Hashable, int, Callable[[Schedule, Address], None]], Address]
 _TILINGS = Tiling(2, 3), Tiling(4, 3), Tiling(2, 5)
 
 # The cost rule counts the multiply-adds of float32 lanes that a core could have done in the same time.
-_QUANTISE = 3.0  # one value
-_TRANSFORM = 6.0  # one value of one plane, in or out
+_QUANTISE = 4.0  # one value
+_TRANSFORM = 8.0  # one value of one plane, in or out
 _READ_WEIGHT = 22.0  # one word that is not in the core's own cache
 _PACK_WEIGHT = 100.0  # one word, when training
 
@@ -72,14 +72,18 @@ class Convolution:
 
     @property
     def is_depthwise(self) -> bool:
-        single = self.filters.inputs == self.filters.outputs == 1
-        return single and self.filters.groups > 1 and max(self.window.size) <= depthwise.LONGEST
+        return self.filters.inputs == 1 and self._is_stencil(lanes=1)
+
+    def _is_stencil(self, lanes: int) -> bool:
+        """Whether every group lies inside one register."""
+        narrow = self.filters.inputs == self.filters.outputs and lanes % self.filters.inputs == 0
+        return narrow and self.filters.groups > 1 and max(self.window.size) <= depthwise.LONGEST
 
     def method(self, s: Schedule, y: Image) -> Method:
         return choose(s, y, self.filters, self.window, self.precision, repacks=self.keeper is None)
 
     def can_pool(self, s: Schedule, y: Image) -> bool:
-        return not self.is_depthwise and self.method(s, y).tiling is not None
+        return not self._is_stencil(s.isa.lanes) and self.method(s, y).tiling is not None
 
     def output_shape(self, x: Image) -> tuple[int, int, int, int]:
         if x.channels != self.filters.groups * self.filters.inputs or self.filters.size != self.window.size:
@@ -93,7 +97,7 @@ class Convolution:
         return address
 
     def _taps(self, s: Schedule) -> Address:
-        size = self.window.taps * self.filters.groups
+        size = self.window.taps * self.filters.groups * self.filters.inputs**2
         return self._keep(s, "taps", size, lambda s, at: depthwise.pack(s, self.filters, at, self.gain))
 
     def _packed(self, s: Schedule, layout: Layout) -> Packed:
@@ -113,8 +117,8 @@ class Convolution:
     def forward(self, s: Schedule, x: Image, y: Image, epilogue: Epilogue = Epilogue()) -> None:  # noqa: B008
         batch, height, width, channels = shape = self.output_shape(x)
         require_shape((batch, height // 2, width // 2, channels) if epilogue.pools else shape, y, epilogue.addend)
-        if self.is_depthwise:
-            return depthwise.convolve(s, x, self._taps(s), y, self.window, epilogue)
+        if self._is_stencil(s.isa.lanes):
+            return depthwise.convolve(s, x, self._taps(s), y, self.window, self.filters.inputs, epilogue)
         method = self.method(s, Image.new(*shape))
         if method.tiling:
             packed = self._packed(s, Layout("i", "o", method.paired, method.tiling))
@@ -127,7 +131,9 @@ class Convolution:
         require_shape(self.output_shape(dx), dy)
         require_shape(dx.shape, addend)
         if self.is_depthwise:
-            return depthwise.convolve(s, dy, self._taps(s), dx, self.window, Epilogue(addend=addend), transposed=True)
+            return depthwise.convolve(
+                s, dy, self._taps(s), dx, self.window, 1, Epilogue(addend=addend), transposed=True
+            )
         if self.window.stride == (1, 1) and 2 * dy.area > dx.area:
             backward = replace(self, filters=self.filters.reversed(), window=self.window.reversed())
             return backward.forward(s, dy, dx, Epilogue(addend=addend))

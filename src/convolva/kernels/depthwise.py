@@ -1,7 +1,8 @@
 """Depthwise convolution: a stencil over a run of pixels in one row, a register of channels at a time.
 
 The forward pass and both gradients multiply along the same links between pixels and taps. They differ only in
-which of the three is being summed.
+which of the three is being summed. The forward pass also serves groups narrow enough to lie inside a register, for
+which a matrix product would leave most lanes idle.
 """
 
 from __future__ import annotations
@@ -11,11 +12,11 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from convolva.kernels.activations import Activation
-from convolva.kernels.direct import Epilogue
-from convolva.kernels.emit import I32, I64, PTR, Emitter, Pointer, Value
-from convolva.kernels.images import Image, Pixels, Window, raster, table_size
+from convolva.kernels.direct import Epilogue, splits_columns
+from convolva.kernels.emit import I32, I64, PTR, Emitter, Index, Pointer, Strip, Value
+from convolva.kernels.images import Image, Pixels, Rows, Window, raster, table_size
 from convolva.kernels.memory import Address, constant, room, table, zeros
-from convolva.kernels.program import Schedule, ceil_div
+from convolva.kernels.program import Cut, Pieces, Schedule, ceil_div
 from convolva.kernels.routine import routine
 from convolva.kernels.weight_gradient import collect
 from convolva.kernels.weights import Filters
@@ -88,12 +89,12 @@ class _Run(NamedTuple):
 
 
 def _runs(
-    e: Emitter, stencil: Stencil, source: Pixels, target: Pixels, total: Value, block: Value, zeros: Pointer
+    e: Emitter, stencil: Stencil, source: Pixels, target: Pixels, first: Value, count: Value, zeros: Pointer
 ) -> Iterator[_Run]:
     offsets, (height, width) = sorted({link[0] for link in stencil.links}), stencil.window.size
     table, taps = e.stack(PTR, height * table_size(len(offsets))), e.stack(I64, height)
     across = (target.width - stencil.start + stencil.run - 1) // stencil.run
-    for _, n, y, index in raster(e, *e.share(e.task, block, total), target.height, across):
+    for _, n, y, index in raster(e, first, count, target.height, across):
         x, rows = index * stencil.run + stencil.start, e.variable(0)
         for tap in e.range(height):
             line = stencil.source_row(y, tap)
@@ -108,10 +109,18 @@ def _count_runs(stencil: Stencil, target: Image) -> int:
     return target.batch * target.height * ceil_div(target.width - stencil.start, stencil.run)
 
 
+def _member(pixel: Pointer, c: Strip, member: Index, group: int) -> Value:
+    """In each lane, that member of the lane's group."""
+    if isinstance(member, Value):
+        return pixel[member + c.start].spread(c.lanes)
+    return pixel[c].shuffle(lane - lane % group + member for lane in range(c.lanes))
+
+
 @routine
 def slide(
     e: Emitter,
     stencil: Stencil,
+    group: int,
     ragged: bool,
     activation: Activation,
     adds: bool,
@@ -121,22 +130,27 @@ def slide(
     y: Pixels,
     bias: Pointer,
     addend: Pixels,
-    channels: Value,
-    total: Value,
-    block: Value,
+    spans: Pieces,
+    runs: Pieces,
     zeros: Pointer,
 ) -> None:
-    for run in _runs(e, stencil, x, y, total, block, zeros):
+    """A task is a span of channels on some runs. Each output channel sums over the `group` channels around it."""
+    span_index, index = divmod(e.task, runs.pieces)
+    first, channels = spans.piece(span_index)
+    x, y, addend = (image.from_channel(first) for image in (x, y, addend))
+    for run in _runs(e, stencil, x, y, *runs.piece(index), zeros):
         targets = run.locate(y, stencil.run, e.scratch)
         extra = run.locate(addend, stencil.run, zeros) if adds else None
         for c in e.strips(channels, ragged):
-            sums = [e.variable(bias[c]) for _ in range(stencil.run)]
+            sums = [e.variable((bias + first)[c]) for _ in range(stencil.run)]
             for row in e.range(run.rows):
-                weights = [(taps + (run.taps[row] + i) * channels)[c] for i in range(stencil.window.size[1])]
-                for offset, pixel in run.sources(row):
-                    value = pixel[c]
-                    for _, target, tap in (link for link in stencil.links if link[0] == offset):
-                        sums[target].value += value * weights[tap]
+                for member in e.range(group) if group == e.lanes else range(group):
+                    line = Rows(taps + first + (run.taps[row] * group + member) * spans.total, spans.total * group)
+                    weights = [line.row(i)[c] for i in range(stencil.window.size[1])]
+                    for offset, pixel in run.sources(row):
+                        value = _member(pixel, c, member, group)
+                        for _, target, tap in (link for link in stencil.links if link[0] == offset):
+                            sums[target].value += value * weights[tap]
             for i, result in enumerate(sums):
                 targets.follow(i)[c] = activation(result.value + extra.follow(i)[c] if extra else result.value)
 
@@ -158,7 +172,7 @@ def correlate_taps(
     taps = parts + e.task * channels * stencil.window.taps
     for k in e.strips(channels * stencil.window.taps):
         taps[k] = 0.0
-    for run in _runs(e, stencil, x, dy, total, block, zeros):
+    for run in _runs(e, stencil, x, dy, *e.share(e.task, block, total), zeros):
         table = run.locate(dy, stencil.run, zeros)
         for c in e.strips(channels, ragged):
             gradients = [table.follow(i)[c] for i in range(stencil.run)]
@@ -186,37 +200,45 @@ def arrange_taps(
 
 def pack(s: Schedule, filters: Filters, target: Address, gain: Address | None = None) -> None:
     """Lay the weights out tap by tap, each channel times its `gain`."""
-    taps = filters.offsets("yx")
+    taps, starts = filters.offsets("yxi"), filters.offsets("go")
     s.add(
         arrange_taps(),
         tasks=len(taps),
         source=filters.data,
-        starts=table(filters.offsets("g")),
+        starts=table(starts),
         taps=constant(taps),
         gain=gain,
-        channels=filters.groups,
-        out=target.require(len(taps) * filters.groups),
+        channels=len(starts),
+        out=target.require(len(taps) * len(starts)),
     )
 
 
 def convolve(
-    s: Schedule, x: Image, taps: Address, y: Image, window: Window, epilogue: Epilogue, transposed: bool = False
+    s: Schedule,
+    x: Image,
+    taps: Address,
+    y: Image,
+    window: Window,
+    group: int,
+    epilogue: Epilogue,
+    transposed: bool = False,
 ) -> None:
     stencil, blank = Stencil.of(window, y.width, transposed), zeros(y.channels)
     total = _count_runs(stencil, y)
-    block = s.streaming_block(total, stencil.run * y.channels)
+    runs, spans = s.streaming_cut(total, stencil.run * y.channels * group), Cut(y.channels, 1, 1)
+    if splits_columns(s, y.pixels, y.channels):  # as the products on either side do
+        runs, spans = Cut(total, 1, 1), s.cut(y.channels, y.channels, s.isa.panel)
     s.add(
-        slide(stencil, s.isa.ragged(y.channels), epilogue.activation, epilogue.addend is not None),
-        tasks=ceil_div(total, block),
+        slide(stencil, group, s.isa.ragged(y.channels), epilogue.activation, epilogue.addend is not None),
+        tasks=runs.pieces * spans.pieces,
         scratch=y.channels,
         x=x,
         taps=taps,
         y=y,
         bias=epilogue.bias or blank,
         addend=epilogue.addend,
-        channels=y.channels,
-        total=total,
-        block=block,
+        spans=spans,
+        runs=runs,
         zeros=blank,
     )
 

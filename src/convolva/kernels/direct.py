@@ -95,9 +95,14 @@ def convolve(
     multiply(e, paired, last, a, b, count, out, bias, extra, activation, b.data, soon)
 
 
+def splits_columns(s: Schedule, rows: int, columns: int) -> bool:
+    """With few rows, threads share out the columns instead, so that each weight is read once."""
+    return columns >= s.threads * s.isa.panel and rows <= columns // 2
+
+
 def split(s: Schedule, rows: int, most: int, w: Packed) -> tuple[Cut, Cut]:
-    """Rows and columns for each task. With few rows, threads split the columns, so that each weight is read once."""
-    if w.groups == 1 and w.columns >= s.threads * s.isa.panel and rows <= min(most, w.columns // 2):
+    """Rows and columns for each task."""
+    if w.groups == 1 and rows <= most and splits_columns(s, rows, w.columns):
         return Cut(rows, 1, 1), s.cut(w.columns, w.columns, s.isa.panel)
     return s.cut(rows, most, ROWS), Cut(w.columns, 1, 1)
 

@@ -2,7 +2,7 @@
 
 A step is a routine, a number of tasks and their arguments. Each thread starts on its own run of tasks, which keeps
 it on the data that it wrote in the step before, and then takes what slower threads have left. No result depends on
-which thread ran a task.
+which thread ran a task. A step with an owner is that thread's alone, and nobody waits between two such steps.
 """
 
 from __future__ import annotations
@@ -14,7 +14,7 @@ from contextlib import contextmanager
 import numpy as np
 
 from convolva.kernels import jit, openmp
-from convolva.kernels.emit import I32, I64, PTR, VOID, Emitter, Pointer
+from convolva.kernels.emit import I32, I64, PTR, VOID, Emitter, Pointer, Value
 from convolva.kernels.isa import InstructionSet
 from convolva.kernels.memory import address_of, allocate
 from convolva.kernels.routine import routine
@@ -53,23 +53,32 @@ def run_steps(e: Emitter, gnu: bool) -> None:
 
     mine = Pointer(scratch) + me * scratch_size
     mine.of(I64)[0] = 0
-    cursor = e.variable((words + HEADER).address)
+    cursor, previous, parity = e.variable((words + HEADER).address), e.variable(-1), e.variable(0)
     with _flushing_denormals(e):
-        for index in e.range(steps):
-            wait()
+        for _ in e.range(steps):
             step = Pointer(cursor.value, I64)
-            function, tasks, backwards, size = step.of(PTR)[0], e.max(step[1], -step[1]), step[1] < 0, step[2]
-            mine.of(I64)[(index + 1) % 2 * 16] = 0  # nobody looks at the other counter during this step
-            for turn in e.range(team):
-                owner = (me + turn) % team
-                counter = (Pointer(scratch) + owner * scratch_size).of(I64) + index % 2 * 16
-                first, stop = (tasks * owner + team - 1) // team, (tasks * (owner + 1) + team - 1) // team
-                with e.repeat() as as_long_as:
-                    task = first + e.define(I64, f"atomicrmw add {counter.address}, i64 1 monotonic")
-                    as_long_as(task < stop)
-                    task = e.select(backwards, first + stop - 1 - task, task)
-                    e.call(function.name, VOID, (step + 3).address, task, (mine + _COUNTERS).address)
-            cursor.value = (step + 3 + size).address
+            tasks, owner = e.max(step[1], -step[1]), step[2]
+
+            def run(task: Value, step: Pointer = step) -> None:
+                e.call(step.of(PTR)[0].name, VOID, (step + 4).address, task, (mine + _COUNTERS).address)
+
+            with e.when((owner | previous.value) < 0):
+                wait()
+            with e.when((owner >= 0) & (owner % team).equals(me)):
+                for task in e.range(tasks):
+                    run(task)
+            with e.when(owner < 0):
+                mine.of(I64)[16 - parity.value] = 0  # nobody looks at the other counter during this step
+                for turn in e.range(e.select(tasks > team, team, 1)):
+                    whose = (me + turn) % team
+                    counter = (Pointer(scratch) + whose * scratch_size).of(I64) + parity.value
+                    first, stop = ((tasks * i + team - 1) // team for i in (whose, whose + 1))
+                    with e.repeat() as as_long_as:
+                        taken = e.define(I64, f"atomicrmw add {counter.address}, i64 1 monotonic")
+                        as_long_as(first + taken < stop)
+                        run(e.select(step[1] < 0, stop - 1 - taken, first + taken))
+                parity.value = 16 - parity.value
+            cursor.value, previous.value = (step + 4 + step[3]).address, owner
 
 
 class _Scratch(threading.local):

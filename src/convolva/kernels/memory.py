@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import threading
 import weakref
-from bisect import insort
 from collections import deque
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -105,21 +104,29 @@ def zeros(words: int) -> Address:
     return constant(array)
 
 
-def arrange(lifetimes: Mapping[Buffer, tuple[int, int]]) -> tuple[dict[Buffer, int], int]:
-    """Offsets in one arena, and its size, for buffers given in order of their first step, with their last.
+@dataclass
+class _Slot:
+    size: int
+    last: int
+    tenants: list[Buffer]
 
-    Each takes the lowest gap that fits, so that a network keeps returning to memory that is already in cache.
+
+def arrange(lifetimes: Mapping[Buffer, tuple[int, int]], start: int = 0) -> tuple[dict[Buffer, int], int]:
+    """Offsets in an arena from `start` on, and their end, for buffers given in order with their first and last steps.
+
+    Buffers take turns in a few slots, so that a network keeps returning to memory that is in cache. Each sits in the
+    middle of its slot, so that the thread that writes its first half owned those lines before as well.
     """
-    offsets: dict[Buffer, int] = {}
-    live: list[tuple[int, int, int]] = []
-    size = 0
+    slots: list[_Slot] = []
     for buffer, (first, last) in lifetimes.items():
-        live = [block for block in live if block[2] >= first]
-        length, offset = -(-buffer.size // 16) * 16, 0
-        for start, stop, _ in live:
-            if start - offset >= length:
-                break
-            offset = stop
-        insort(live, (offset, offset + length, last))
-        offsets[buffer], size = offset, max(size, offset + length)
-    return offsets, size
+        free = [slot for slot in slots if slot.last < first and slot.size <= 64 * buffer.size]
+        slot = min(free, key=lambda slot: (slot.size < buffer.size, abs(slot.size - buffer.size)), default=None)
+        if slot is None:
+            slots.append(slot := _Slot(0, last, []))
+        slot.size, slot.last = max(slot.size, -(-buffer.size // 16) * 16), last
+        slot.tenants.append(buffer)
+    offsets = {}
+    for slot in slots:
+        offsets |= {buffer: start + (slot.size - buffer.size) // 32 * 16 for buffer in slot.tenants}
+        start += slot.size
+    return offsets, start

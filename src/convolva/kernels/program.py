@@ -8,6 +8,7 @@ Program(s, [x.buffer]).run([array])
 from __future__ import annotations
 
 import struct
+from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -60,6 +61,7 @@ class Step:
     tasks: int  # negative to go backwards
     scratch: int
     words: list[Any]
+    owner: int  # the thread that runs all of its tasks, or -1 for the whole team
 
 
 @dataclass
@@ -69,13 +71,18 @@ class Schedule:
     isa: InstructionSet = field(default_factory=isa.current)
     threads: int = field(default_factory=openmp.thread_count)
     steps: list[Step] = field(default_factory=list)
+    owner: int = -1
+
+    def apart(self, thread: int) -> Schedule:
+        """Adds steps for one thread alone. Threads run theirs side by side, and meet again at the next shared step."""
+        return Schedule(self.isa, 1, self.steps, thread)
 
     def add(self, routine: Routine, tasks: int, scratch: int = 0, backwards: bool = False, **arguments: Any) -> None:
         """Run `routine` once for each task, with `scratch` floats to work in. A pointer may be None.
 
         Going `backwards`, each thread starts with its last task, whose data the step before has left in cache.
         """
-        self.steps.append(Step(routine, -tasks if backwards else tasks, scratch, routine.words(arguments)))
+        self.steps.append(Step(routine, -tasks if backwards else tasks, scratch, routine.words(arguments), self.owner))
 
     def block(self, total: int, most: int, multiple: int = 1) -> int:
         """A block size, near `most` or below, that cuts `total` into an equal number of blocks for each thread."""
@@ -87,9 +94,31 @@ class Schedule:
         pieces = ceil_div(ceil_div(total, most), self.threads) * self.threads
         return Cut(total, min(pieces, ceil_div(total, unit)), unit)
 
+    def streaming_cut(self, total: int, words_each: int) -> Cut:
+        """For work that is bound by memory."""
+        return self.cut(total, max(1, _TASK_WORDS // words_each, total // (8 * self.threads)))
+
     def streaming_block(self, total: int, words_each: int) -> int:
         """A block size for work that is bound by memory."""
         return self.block(total, max(_TASK_WORDS // words_each, total // (8 * self.threads)))
+
+
+def _lifetimes(steps: Sequence[Step], pause: int) -> tuple[dict[Buffer, tuple[int, int]], dict[Buffer, int]]:
+    """Each buffer's first and last step, and the one thread that uses it, or -1."""
+    lifetimes: dict[Buffer, tuple[int, int]] = {}
+    owners: dict[Buffer, int] = {}
+    for i, step in enumerate(steps):
+        for buffer in (word.buffer for word in step.words if isinstance(word, Address)):
+            first = lifetimes.get(buffer, (i, i))[0]
+            lifetimes[buffer] = first, len(steps) if first < pause <= i else i
+            owners[buffer] = step.owner if owners.get(buffer, step.owner) == step.owner else -1
+    # Steps of different owners run at the same time, whatever their order here.
+    shared = [-1, *(i for i, step in enumerate(steps) if step.owner < 0), len(steps)]
+    for buffer, (first, last) in lifetimes.items():
+        if owners[buffer] < 0:
+            before, after = shared[bisect_right(shared, first) - 1], shared[bisect_left(shared, last)]
+            lifetimes[buffer] = min(first, before + 1), max(last, after - 1)
+    return lifetimes, owners
 
 
 class Program:
@@ -105,15 +134,15 @@ class Program:
         pause = len(steps) if pause is None else pause
         self.scratch = max((step.scratch for step in steps), default=0)
 
-        lifetimes: dict[Buffer, tuple[int, int]] = {}
-        for i, step in enumerate(steps):
-            for buffer in (word.buffer for word in step.words if isinstance(word, Address)):
-                first = lifetimes.get(buffer, (i, i))[0]
-                lifetimes[buffer] = first, len(steps) if first < pause <= i else i
-        for buffer in self.passed:
-            lifetimes.pop(buffer, None)
+        lifetimes, owners = _lifetimes(steps, pause)
         self.fixed = [buffer for buffer in lifetimes if buffer.content is not None]
-        offsets, self.arena_size = arrange({b: life for b, life in lifetimes.items() if b.content is None})
+        for buffer in (*self.fixed, *self.passed):
+            lifetimes.pop(buffer, None)
+        offsets, self.arena_size = {}, 0
+        for owner in set(owners.values()):
+            mine = {buffer: life for buffer, life in lifetimes.items() if owners[buffer] == owner}
+            placed, self.arena_size = arrange(mine, self.arena_size)
+            offsets |= placed
         self.planned = list(offsets)
         self._offsets = np.array(list(offsets.values()), np.int64) * 4
         self._fixed = np.array([0, *(address_of(b.content) for b in self.fixed if b.content is not None)], np.int64)
@@ -125,7 +154,7 @@ class Program:
         """Each word as a number, and the slot of the buffer whose address is to be added to it."""
         words = [(0, 0)] * HEADER
         for step in steps:
-            for word in (jit.address(step.routine, self.isa), step.tasks, len(step.words), *step.words):
+            for word in (jit.address(step.routine, self.isa), step.tasks, step.owner, len(step.words), *step.words):
                 if isinstance(word, Address):
                     words.append((word.offset * 4, slots[word.buffer]))
                 else:
