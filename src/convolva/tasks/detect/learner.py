@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from convolva.data.augment import Augmentation
 from convolva.tasks.detect.loss import loss
+from convolva.tasks.detect.variety import augmentation_for
 from convolva.tasks.learner import Learner
 from convolva.tasks.spatial.boxes import moved
 from convolva.tasks.spatial.heads import CellHead
@@ -32,16 +32,6 @@ SMALL = 28  # pixels across that the input gives a small object, if it can withi
 TINY = 10  # pixels across, for which it goes past that
 LEAST, USUAL_LIMIT, LIMIT = 288, 640, 1024
 FIRST_SCORE = 0.01  # of every cell, since nearly all are background
-AUGMENTATION = Augmentation(
-    mirror=True,
-    scale=(0.75, 1.33),
-    stretch=0.2,
-    shift=0.05,
-    brightness=0.2,
-    contrast=0.2,
-    saturation=0.3,
-    border="grey",
-)
 
 
 class DetectLearner(Learner):
@@ -50,20 +40,25 @@ class DetectLearner(Learner):
     @staticmethod
     def propose(dataset: Dataset, survey: Survey, asked: Mapping[str, Any]) -> Recipe:
         measured = Measured.of(dataset)
-        labels, shares = measured.objects()
+        labels, sides = measured.objects()
+        shares = np.sqrt(sides.prod(1))
         # mAP weighs a rare class like a common one, so the smallest class counts however few its objects are.
         small = min(np.percentile(shares, 20), *(np.median(shares[labels == label]) for label in set(labels)))
         needed = max(min(SMALL / small, USUAL_LIMIT), TINY / small)
         size = measured.shape(asked.get("size") or measured.longer_side(needed, LEAST, LIMIT))
         small, large = small * max(size), np.percentile(shares, 95) * max(size)
-        recipe = starting_recipe(dataset, asked, size=size, effort=360, loss="focal", augmentation=AUGMENTATION)
+        augmentation, why = augmentation_for(labels, sides)
+        recipe = starting_recipe(dataset, asked, size=size, effort=420, loss="focal", augmentation=augmentation)
         settings = {
             "strides": [stride for stride, used in {4: small < 12, 8: True, 16: True, 32: large > 128}.items() if used],
             "width": 64 if len(dataset.names) <= 10 else 128,
             "overlap": 0.55,
             "limit": max(300, 2 * max(len(sample.boxes) for sample in dataset.samples)),
         }
-        reasons = {"size": f"small objects are then {small:.0f} pixels across, large ones {large:.0f}"}
+        reasons = {
+            "size": f"small objects are then {small:.0f} pixels across, large ones {large:.0f}",
+            "augmentation": why,
+        }
         if round(small) < TINY:
             reasons["size"] += "; a larger --size, or pictures cut into tiles, would find more of them"
         return replace(recipe, settings=settings, reasons={**recipe.reasons, **reasons})

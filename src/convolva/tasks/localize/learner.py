@@ -47,10 +47,10 @@ class LocalizeLearner(Learner):
     @staticmethod
     def propose(dataset: Dataset, survey: Survey, asked: Mapping[str, Any]) -> Recipe:
         measured = Measured.of(dataset)
-        small, usual = np.percentile(measured.objects()[1], (20, 50))
+        small, usual = np.percentile(np.sqrt(measured.objects()[1].prod(1)), (20, 50))
         size = measured.shape(asked.get("size") or measured.longer_side(SMALL / small, 224, 512))
         small, usual = small * max(size), usual * max(size)
-        recipe = starting_recipe(dataset, asked, size=size, effort=500, loss="heatmap", augmentation=AUGMENTATION)
+        recipe = starting_recipe(dataset, asked, size=size, effort=400, loss="heatmap", augmentation=AUGMENTATION)
         if asked.get("transfer") != "none":
             # One box a picture is little to learn from, so this leans harder on what the backbone already knows.
             recipe = replace(

@@ -14,7 +14,7 @@ from convolva.data.images import UnreadableImage, read_header
 from convolva.data.records import counted
 from convolva.errors import InputError
 from convolva.tasks.recipe import Recipe
-from convolva.tasks.spatial.boxes import area, corners
+from convolva.tasks.spatial.boxes import corners
 
 if TYPE_CHECKING:
     from convolva.data.augment import Augmentation
@@ -23,7 +23,6 @@ if TYPE_CHECKING:
 
 STEP = 32  # the input's sides are multiples of the coarsest stride, so that each level halves exactly
 _MEASURED = 400  # pictures
-_VALIDATIONS = 8
 
 
 @dataclass(frozen=True)
@@ -47,10 +46,10 @@ class Measured:
         return cls(list(sizes), np.array(list(sizes.values())))
 
     def objects(self) -> tuple[np.ndarray, np.ndarray]:
-        """The class of each box, and the root of its area as a share of its picture's longer side."""
+        """The class of each box, and its width and height as shares of its picture's longer side."""
         pictures = zip(self.samples, self.sizes.max(1), strict=True)
         boxes = np.concatenate([corners([box for box in one.boxes if not box.ignore]) / side for one, side in pictures])
-        return np.array([label for one in self.samples for label in one.classes]), np.sqrt(area(boxes))
+        return np.array([label for one in self.samples for label in one.classes]), boxes[:, 2:] - boxes[:, :2]
 
     def longer_side(self, needed: float, least: int, most: int) -> int:
         """As near to `needed` as the limits allow. Pictures gain from being enlarged, but only up to a point."""
@@ -89,10 +88,11 @@ def starting_recipe(
         backbone_lr=1.0 if scratch else 0.4,
         weight_decay=0.05,
         clip=10.0,
-        average=0.1,
+        average=0.15,
         augmentation=augmentation,
         validation=min(0.2, max(0.1, 10 / count)),
-        validate_every=1 if "minutes" in asked else max(1, epochs // _VALIDATIONS),
+        # The best of many scores on a few pictures is mostly the luckiest.
+        validate_every=1 if "minutes" in asked else math.ceil(epochs / (4 if count < 200 else 8)),
         reasons={"epochs": f"for {counted(count, 'picture')}", "transfer": "edges and textures are learned already"},
     )
     # Dense layers on a flattened map have a wide input, on which the usual rate takes too long a step.
