@@ -120,6 +120,10 @@ class Resize:
                 f"and height {self.height}, filled with {PADDING}.",
             ]
         steps.append(f"Convert it to Pillow's mode {'L' if self.channels == 1 else 'RGB'}.")
+        steps.append(
+            "Optional, and under a grey level's difference: before all this, Convolva calls Image.draft on a JPEG with "
+            "twice the size that it is resized to, and later passes the box that this returns to Image.resize."
+        )
         return {**self.to_json(), "interpolation": "bilinear", "antialias": True, "padding": PADDING, "steps": steps}
 
 

@@ -59,10 +59,12 @@ def export(model: Model, path: Path) -> float:
     """Returns the largest relative difference that the check found. Nothing is written unless it passes."""
     whole, names = Whole(model.build(), model.decoder).eval(), list(model.decoder.meanings)
     pictures = _patterns(model.config)
+    example = torch.from_numpy(pictures[:2])
+    whole(example)  # the exporter knows torchvision's suppression only if something has imported it by now
     with _quietly():
         program = torch.onnx.export(
             whole,
-            (torch.from_numpy(pictures[:2]),),
+            (example,),
             input_names=[INPUT],
             output_names=names,
             dynamic_shapes=[{0: "batch"}],

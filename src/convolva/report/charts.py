@@ -77,9 +77,8 @@ def charts(evidence: Evidence) -> Iterator[Chart]:
         yield _by_epoch(evidence.past, evidence.headline, "The dashed line is the epoch that was kept.")
     if (curve := evidence.evaluation.details.get("curve")) and curve["lines"]:
         yield _task_curve(curve)
-    if len(evidence.claims.scores):
-        scores, right, counts = evidence.claims.binned(10)
-        enough = counts >= min(5, counts.max())
+    scores, right, counts = evidence.claims.binned(10)
+    if np.count_nonzero(enough := counts >= 5) > 1:
         yield Chart.of(
             "how often a score is right",
             "On the dashed line, a score of 0.8 is right four times in five. Under it, the model is too sure.",

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from convolva.tasks.decoder import Predictions
     from convolva.tasks.scorer import Evaluation, Interval
 
+_FAINT = 0.1
 _MEASURED = 64  # pictures, for the mean and spread of the network's input
 
 
@@ -106,7 +107,10 @@ class Evidence:
 
     @cached_property
     def claims(self) -> Claims:
-        return tasks.scorer_for(self.config.task)(self.config).claims(self.scored.predictions, self.scored.samples)
+        """Without the faint ones, which come in thousands, are nearly all wrong, and would flatter any model."""
+        claims = tasks.scorer_for(self.config.task)(self.config).claims(self.scored.predictions, self.scored.samples)
+        made = claims.scores >= _FAINT
+        return replace(claims, scores=claims.scores[made], right=claims.right[made])
 
     @cached_property
     def suspects(self) -> list[tuple[int, Mistake]]:

@@ -91,10 +91,13 @@ def overfitting(evidence: Evidence) -> Check | None:
         if gap > GAPS[1]:
             return Check("warning", f"{text} Much of what it learned holds only for the training pictures.", more)
         return Check("note", f"{text} Such a gap is usual, and more pictures would narrow it.", more)
-    if math.isnan(gap) and val["loss"] > 2 * train["loss"] + 0.1:
-        return Check("note", f"{losses} It fits the pictures that it knows much better than new ones.", more)
+    if math.isnan(gap) and last.val["loss"] > 2 * last.train["loss"] + 0.1:
+        text = f"Its loss ended at {last.train['loss']:.3g} in training and {last.val['loss']:.3g} in validation"
+        return Check("note", f"{text}: it fits the pictures that it knows much better than new ones.", more)
     earlier = validated[len(validated) * 2 // 3 - 1]
-    if last.val["loss"] < 0.85 * earlier.val["loss"] and val["loss"] < 1.1 * train["loss"]:
+    gain = evidence.sign * (last.val[name] - earlier.val[name])
+    improving = last.val["loss"] < 0.85 * earlier.val["loss"] or gain > 0.1 * abs(earlier.val[name])
+    if improving and val["loss"] < 1.1 * train["loss"]:
         return Check(
             "note",
             f"None: it was still improving when it stopped. {losses}",
@@ -207,6 +210,7 @@ def amount(evidence: Evidence) -> Check:
             f"Label more examples of the rarest, such as {rare[0][1]}. Fifty of each is a fair start.",
         )
     low, high = evaluation.intervals.get(evidence.headline, (0, 0))
+    margin = shown.show((high - low) / 2)
     if (high - low) / 2 > (WIDE if shown.share else 2 * WIDE * (high + low) / 2):
         return Check(
             "note",
@@ -214,7 +218,9 @@ def amount(evidence: Evidence) -> Check:
             "only roughly, and a small difference between two models means nothing.",
             "Score it on more pictures. Four times as many halve the uncertainty.",
         )
-    return Check("good", f"{learned}The {evaluation.images:,} that it is scored on are enough for a firm figure.")
+    return Check(
+        "good", f"{learned}The {evaluation.images:,} that it is scored on give a figure good to about {margin}."
+    )
 
 
 def labels(evidence: Evidence) -> Check | None:

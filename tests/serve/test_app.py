@@ -1,0 +1,169 @@
+"""The server, on a loopback port of its own."""
+
+import io
+import json
+import signal
+import socket
+import subprocess
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+
+import httpx
+import numpy as np
+import pytest
+import uvicorn
+from browser import chromium, visit
+from command_line import run
+from PIL import Image
+from small_models import SCRIPT, small_model
+
+import convolva
+from convolva import tasks
+from convolva.serve import Limits, application
+
+
+@contextmanager
+def serving(folder, **keywords):
+    server = uvicorn.Server(uvicorn.Config(application(convolva.load(folder), **keywords), log_level="error"))
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        url = f"http://127.0.0.1:{listener.getsockname()[1]}"
+        thread = threading.Thread(target=server.run, args=([listener],))
+        thread.start()
+        try:
+            with httpx.Client(base_url=url, trust_env=False, timeout=60) as client:
+                yield client
+        finally:
+            server.should_exit = True
+            thread.join()
+
+
+@pytest.fixture(scope="module")
+def small(tmp_path_factory):
+    return small_model("classify", tmp_path_factory)
+
+
+@pytest.fixture(scope="module")
+def client(small):
+    with serving(small.folder, limits=Limits(megabytes=0.1, megapixels=1)) as client:
+        yield client
+
+
+def post(client, content, name="a.png"):
+    return client.post("/predict", files={"image": (name, content)})
+
+
+def encoded(picture, kind="png"):
+    content = io.BytesIO()
+    picture.save(content, kind)
+    return content.getvalue()
+
+
+@pytest.mark.parametrize("task", tasks.TASKS)
+def test_it_answers_as_predict_does_and_as_its_schema_says(task, tmp_path_factory):
+    small = small_model(task, tmp_path_factory)
+    picture = small.pictures[3]
+    printed = json.loads(run("predict", small.folder, picture, "--json").out)
+    with serving(small.folder) as client:
+        assert post(client, picture.read_bytes(), "é.png").json() == printed | {"image": "é.png"}
+        assert client.get("/health").json() == {"status": "ok", "task": task}
+        schema = client.get("/openapi.json").json()
+    reference = schema["paths"]["/predict"]["post"]["responses"]["200"]["content"]["application/json"]["schema"]["$ref"]
+    assert list(schema["components"]["schemas"][reference.rpartition("/")[2]]["properties"]) == list(printed)
+
+
+def test_each_of_many_clients_gets_its_own_answer(small, client):
+    paths = sorted((small.data / "test").glob("*.png"))
+    expected = convolva.load(small.folder).predict(paths)
+
+    def ask(number):
+        content = paths[number % len(paths)].read_bytes()
+        return post(client, content if number % 7 else content[:100], str(number)).json()
+
+    with ThreadPoolExecutor(32) as pool:
+        for number, answer in enumerate(pool.map(ask, range(200))):
+            assert answer["image"] == str(number) and ("error" in answer) == (number % 7 == 0)
+            if number % 7:
+                own = expected[number % len(paths)]
+                assert (answer["label"], answer["score"]) == (own.label, pytest.approx(own.score, abs=2e-3))
+
+
+NOISE = Image.fromarray(np.random.default_rng(0).integers(256, size=(64, 64, 3), dtype=np.uint8))
+FORM = {"content-type": "multipart/form-data; boundary=b"}
+PART = b'--b\r\nContent-Disposition: form-data; name="image"; filename="a"\r\n\r\n'
+
+
+@pytest.mark.parametrize(
+    ("request_", "status", "cause"),
+    [
+        ({"files": {"image": bytes(3_000_000)}}, 413, "0.1 MB"),
+        ({"content": iter([PART, *[bytes(50_000)] * 5]), "headers": FORM}, 413, "0.1 MB"),
+        ({"files": {"image": encoded(Image.new("1", (2000, 2000)))}}, 422, "1 megapixels"),
+        ({"files": {"image": encoded(NOISE, "jpeg")[:1500]}}, 422, "ends in the middle"),
+        ({"files": {"image": b"a list of groceries"}}, 422, "not a JPEG"),
+        ({"files": {"image": b""}}, 422, "empty"),
+        ({"files": {"photo": encoded(NOISE)}}, 422, "field `image`"),
+        ({"content": encoded(NOISE)}, 422, "field `image`"),
+        ({"content": PART + b"cut short", "headers": FORM}, 422, "field `image`"),
+        ({"content": b"not a form", "headers": FORM}, 400, "multipart"),
+    ],
+)
+def test_a_bad_upload_is_refused_and_the_server_goes_on(client, request_, status, cause):
+    response = client.post("/predict", **request_)
+    assert response.status_code == status and cause in response.json()["error"]
+    assert post(client, encoded(NOISE)).status_code == 200
+
+
+def test_text_in_a_request_is_neither_a_path_nor_a_url(small, client):
+    for text in (str(small.pictures[0]), str(client.base_url.join("/health"))):
+        assert client.post("/predict", data={"image": text}).status_code == 422
+        assert "not a JPEG" in post(client, text.encode(), name=text).json()["error"]
+
+
+def test_a_full_queue_refuses_until_a_stalled_upload_times_out(small):
+    with serving(small.folder, limits=Limits(queue=1, upload_seconds=1)) as client:
+        client.get("/health")
+        with socket.create_connection(("127.0.0.1", client.base_url.port)) as stalled:
+            head = f"POST /predict HTTP/1.1\r\nHost: localhost\r\nContent-Type: {FORM['content-type']}\r\n"
+            stalled.sendall(f"{head}Content-Length: 999\r\nExpect: 100-continue\r\n\r\n".encode())
+            assert b"100 Continue" in stalled.recv(999)  # so it has the queue's one place
+            refused = post(client, encoded(NOISE))
+            assert (refused.status_code, refused.headers["retry-after"]) == (503, "1")
+            assert client.get("/health").status_code == 200
+            assert b"408" in stalled.recv(999)
+        assert post(client, encoded(NOISE)).status_code == 200
+
+
+def test_the_command_listens_on_loopback_and_stops_on_an_interrupt(small):
+    command = [sys.executable, "-m", "convolva", "serve", small.folder, "--port", "0", "--allow-host", "lab.test"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as server:
+        try:
+            url = server.stdout.readline().split()[-1]
+            assert url.startswith("http://127.0.0.1:")
+            for host, status in {"localhost": 200, "lab.test": 200, "other.test": 400}.items():
+                assert httpx.get(f"{url}/health", headers={"host": host}, trust_env=False).status_code == status
+            taken = run("serve", small.folder, "--port", url.rpartition(":")[2])
+            assert taken.status == 2 and "--port" in taken.err
+            server.send_signal(signal.SIGINT)
+            assert (server.wait(30), server.stderr.read()) == (0, "")
+        finally:
+            server.kill()
+
+
+def test_the_page_draws_the_answer_on_a_dropped_picture(tmp_path_factory):
+    small = small_model("landmarks", tmp_path_factory)
+    name, tiff = '"><img src=x onerror=alert(1)>.tif', encoded(Image.open(small.pictures[0]), "tiff")
+    drop = """([name, bytes]) => {
+        const dataTransfer = new DataTransfer();
+        dataTransfer.items.add(new File([new Uint8Array(bytes)], name));
+        document.body.dispatchEvent(new DragEvent("drop", {dataTransfer, bubbles: true}));
+    }"""
+    with chromium() as browser, serving(small.folder) as client, visit(browser, str(client.base_url), 360) as page:
+        page.evaluate(drop, [name, list(tiff)])
+        page.wait_for_selector("#answer svg")
+        x, y = post(client, tiff).json()["points"][SCRIPT]
+        assert page.locator(f'#answer circle[cx="{x}"][cy="{y}"]').count() >= 1
+        assert SCRIPT in page.inner_text("#answer") and page.locator("#answer :is(script, img)").count() == 0
+        page.set_input_files("input", {"name": name, "mimeType": "image/tiff", "buffer": b"no picture"})
+        assert "onerror=alert(1)>.tif: not a JPEG" in page.inner_text("#answer .error")
