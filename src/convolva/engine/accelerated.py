@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Sequence
 from functools import cache
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import torch
 from torch import Tensor, nn
@@ -17,7 +17,7 @@ from convolva.engine.plan import check_precision
 from convolva.engine.recent import Recent, building
 from convolva.engine.shelf import Shelf
 from convolva.engine.watch import Watch
-from convolva.graph.trace import Untraceable, has_global_hooks, record
+from convolva.graph.trace import Untraceable, has_global_hooks, is_tracing, record
 from convolva.kernels.convolution import Precision
 from convolva.kernels.isa import Unavailable
 from convolva.kernels.memory import Pool
@@ -151,6 +151,15 @@ class Accelerated(nn.Module):
         else:
             setattr(self.original, name, value)
 
+    def __getitem__(self, index: Any) -> Any:
+        return cast(Any, self.original)[index]
+
+    def __len__(self) -> int:
+        return len(cast(Any, self.original))
+
+    def __bool__(self) -> bool:
+        return True
+
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_runner": None}  # machine code cannot be copied or pickled
 
@@ -173,7 +182,7 @@ class Accelerated(nn.Module):
             return self._runner
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_compiling():
+        if torch.compiler.is_compiling() or is_tracing():
             return self.original(*args, **kwargs)
         runner = self._current()
         execution, tensors = runner.find(args, kwargs)

@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 from torch.utils import _pytree as pytree
 
 from convolva.engine.forward import uses_batch_statistics
 from convolva.engine.recent import Recent
+from convolva.engine.replay import replay
 from convolva.engine.segment import Segment, Source, in_memory_order
 from convolva.engine.shelf import Shelf
 from convolva.graph.fuse import Run, fuse
@@ -117,15 +117,18 @@ class _Differentiable(torch.autograd.Function):
         # Through autograd, so that it notices changes in place, and frees everything after the backward pass.
         saved = (x if needed else None for x, needed in zip((*tensors, *outputs), segment.needed_later, strict=True))
         ctx.save_for_backward(torch.from_numpy(arena), *saved)
+        ctx.others = [None if needed else x for x, needed in zip(tensors, segment.needed_later, strict=False)]
         ctx.mark_non_differentiable(*(y for i, y in enumerate(outputs) if i not in segment.graded_outputs))
         ctx.set_materialize_grads(False)
         return outputs
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, *given: Tensor | None) -> tuple[Tensor | None, ...]:
         step, segment, (arena, *saved) = ctx.step, ctx.segment, ctx.saved_tensors
         graph, run = step.graph, step.run
+        if torch.is_grad_enabled():  # the caller will differentiate these gradients in turn
+            tensors = [other if x is None else x for x, other in zip(saved, ctx.others, strict=False)]
+            return None, None, None, *_differentiable_gradients(step, tensors, given)
         weights = range(len(run.inputs), len(step.sources))
         kept = [
             x if x is None else in_memory_order(x.detach().numpy()) if i in weights else _pixels(x)
@@ -153,6 +156,17 @@ class _Differentiable(torch.autograd.Function):
                 for g, shape in zip(gradients, ctx.shapes, strict=True)
             ),
         )
+
+
+def _differentiable_gradients(
+    step: _Step, tensors: list[Tensor], given: Sequence[Tensor | None]
+) -> list[Tensor | None]:
+    tensors = [x.view_as(x) for x in tensors]  # so that a tensor that arrives twice gets each share once
+    outputs = replay(step.run, dict(zip(step.sources, tensors, strict=True)))
+    ys, dys = zip(*((y, dy) for y, dy in zip(outputs, given, strict=True) if dy is not None), strict=True)
+    wanted = [x for x in tensors if x.requires_grad]
+    gradients = iter(torch.autograd.grad(ys, wanted, dys, create_graph=True, allow_unused=True))
+    return [next(gradients) if x.requires_grad else None for x in tensors]
 
 
 class Execution:

@@ -307,6 +307,10 @@ def _values(container: dict[Any, Any] | list[Any]) -> Any:
     return container.values() if isinstance(container, dict) else container
 
 
+def is_tracing() -> bool:
+    return isinstance(torch.overrides._get_current_function_mode(), Tracer)
+
+
 def has_global_hooks() -> bool:
     return any(getattr(nn.modules.module, f"_global{hooks}") for hooks in HOOKS)
 

@@ -97,7 +97,7 @@ def convolve(
 
 def splits_columns(s: Schedule, rows: int, columns: int) -> bool:
     """With few rows, threads share out the columns instead, so that each weight is read once."""
-    return columns >= s.threads * s.isa.panel and rows <= columns // 2
+    return columns >= s.threads * s.isa.panel and rows <= columns
 
 
 def split(s: Schedule, rows: int, most: int, w: Packed) -> tuple[Cut, Cut]:

@@ -129,15 +129,16 @@ class Pixels(NamedTuple):
 
         Padding then costs the inner loops nothing: they read from a row of zeros, or write to a spare row.
         """
-        e, lanes = x.e, table_size(len(offsets))
-        steps = e.constant([*offsets, *[0] * (lanes - len(offsets))], I64)
-        inside = (steps + x).within(e.select(y.within(self.height), self.width, 0))
-        addresses = (self.pixel(image, y, x) + steps * self.pitch).otherwise(outside, inside)
-        table.of(PTR)[e.strip(lanes=lanes)] = addresses.address
+        e, lanes = x.e, x.e.lanes // 2
+        start, width = self.pixel(image, y, x), e.select(y.within(self.height), self.width, 0)
+        for first in range(0, len(offsets), lanes):
+            steps = e.constant([*offsets, *[0] * lanes][first : first + lanes], I64)
+            addresses = (start + steps * self.pitch).otherwise(outside, (steps + x).within(width))
+            table.of(PTR)[e.strip(first, lanes=lanes)] = addresses.address
 
 
 def table_size(addresses: int) -> int:
-    return -(-addresses // 4) * 4
+    return -(-addresses // 8) * 8
 
 
 def raster(e: Emitter, first: Value, count: Value, height: Value, width: Value) -> Iterator[tuple[Value, ...]]:

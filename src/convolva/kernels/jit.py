@@ -11,7 +11,7 @@ import llvmlite.binding as llvm
 
 from convolva.kernels.cache import Cache
 from convolva.kernels.isa import InstructionSet, Unavailable, host_features, supported
-from convolva.kernels.routine import Routine, source
+from convolva.kernels.routine import Routine, source, symbol
 
 OBJECTS = Cache("code", limit=128 << 20)
 
@@ -44,9 +44,9 @@ def _new_machine(isa: InstructionSet) -> llvm.TargetMachine:
 _machine = cache(_new_machine)
 
 
-def _optimised(routine: Routine, isa: InstructionSet) -> llvm.ModuleRef:
+def _optimised(ir: str, isa: InstructionSet) -> llvm.ModuleRef:
     machine = _machine(isa)
-    module = llvm.parse_assembly(source(routine, isa).ir)
+    module = llvm.parse_assembly(ir)
     module.triple, module.data_layout = machine.triple, str(machine.target_data)
     module.verify()
     # Kernels arrive vectorised and unrolled as they should be.
@@ -60,7 +60,7 @@ def _optimised(routine: Routine, isa: InstructionSet) -> llvm.ModuleRef:
 def assembly(routine: Routine, isa: InstructionSet) -> str:
     """The instructions that a routine becomes, on any instruction set."""
     with _lock:
-        return _machine(isa).emit_assembly(_optimised(routine, isa))
+        return _machine(isa).emit_assembly(_optimised(source(routine, isa).ir, isa))
 
 
 @cache
@@ -79,20 +79,36 @@ def _trim_at_exit() -> None:
     atexit.register(OBJECTS.trim)
 
 
+def _key(name: str, isa: InstructionSet) -> str:
+    return repr((name, llvm.llvm_version_info, processor(isa)))
+
+
+def _link(name: str, compiled: bytes) -> None:
+    _linker().add_object_file(llvm.ObjectFileRef.from_data(compiled))
+    _linker().finalize_object()
+    _addresses[name] = _linker().get_function_address(name)
+
+
+def _load(name: str, isa: InstructionSet) -> bool:
+    """Whether a routine is linked, or could be from the cache, where a line of its callees precedes its object."""
+    if name not in _addresses and (stored := OBJECTS.get(_key(name, isa))):
+        callees, _, compiled = stored.partition(b"\n")
+        if all(_load(callee, isa) for callee in callees.decode().split()):
+            _link(name, compiled)
+    return name in _addresses
+
+
 def address(routine: Routine, isa: InstructionSet) -> int:
-    """Where the routine's machine code is, after compiling or loading it and its callees if need be."""
-    code = source(routine, isa)
+    """Where the routine's machine code is, after loading or compiling it and its callees if need be."""
+    name = symbol(routine, isa)
     with _lock:
-        if code.symbol not in _addresses:
+        if not _load(name, isa):
+            code = source(routine, isa)
             for callee in code.callees:
                 address(callee, isa)
-            key = repr((code.symbol, llvm.llvm_version_info, processor(isa)))
-            compiled = OBJECTS.get(key)
-            if compiled is None:
-                compiled = _machine(isa).emit_object(_optimised(routine, isa))
-                OBJECTS.put(key, compiled)
-                _trim_at_exit()
-            _linker().add_object_file(llvm.ObjectFileRef.from_data(compiled))
-            _linker().finalize_object()
-            _addresses[code.symbol] = _linker().get_function_address(code.symbol)
-        return _addresses[code.symbol]
+            compiled = _machine(isa).emit_object(_optimised(code.ir, isa))
+            callees = " ".join(symbol(callee, isa) for callee in code.callees)
+            OBJECTS.put(_key(name, isa), callees.encode() + b"\n" + compiled)
+            _trim_at_exit()
+            _link(name, compiled)
+        return _addresses[name]

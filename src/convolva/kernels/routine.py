@@ -15,6 +15,7 @@ import inspect
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cache
+from pathlib import Path
 from typing import Annotated, Any, get_type_hints
 
 from convolva.kernels.emit import F32, I64, PTR, VOID, Emitter, Index, Pointer, Value
@@ -25,7 +26,6 @@ Real = Annotated[Value, F32]
 
 @dataclass(frozen=True)
 class Source:
-    symbol: str  # holds a digest of the IR, and through it of every callee's
     ir: str
     callees: tuple[Routine, ...]
 
@@ -50,7 +50,7 @@ class Routine:
             value = word.address if isinstance(word, Pointer) else e.value(0 if word is None else word)
             (frame + i).of(value.type)[0] = value
         e.callees.append(self)
-        e.call(f"@{source(self, e.isa).symbol}", VOID, frame.address, e.task, e.scratch.address)
+        e.call(f"@{symbol(self, e.isa)}", VOID, frame.address, e.task, e.scratch.address)
 
 
 def routine(body: Callable[..., None]) -> Callable[..., Routine]:
@@ -58,13 +58,24 @@ def routine(body: Callable[..., None]) -> Callable[..., Routine]:
 
 
 @cache
+def _digest(file: str) -> bytes:
+    """Of a routine's own module and of this package: all the Python that decides its IR."""
+    paths = Path(file), *sorted(Path(__file__).parent.glob("*.py"))
+    return hashlib.sha256(b"".join(path.read_bytes() for path in paths)).digest()
+
+
+@cache
+def symbol(routine: Routine, isa: InstructionSet) -> str:
+    """A name that changes whenever the IR can. Emitting the IR to hash it would double the time of a warm start."""
+    recipe = repr((routine.body.__qualname__, routine.fixed, isa)).encode() + _digest(inspect.getfile(routine.body))
+    return f"{routine.body.__name__}_{hashlib.sha256(recipe).hexdigest()[:24]}"
+
+
 def source(routine: Routine, isa: InstructionSet) -> Source:
     e = Emitter(isa)
     words = (e.arguments + i for i in range(1 << 10))
     routine.body(e, *routine.fixed, **{name: _receive(words, kind) for name, kind in _parameters(routine.body).items()})
-    name = routine.body.__name__
-    symbol = f"{name}_{isa.name}_{hashlib.sha256(e.source(name).encode()).hexdigest()[:24]}"
-    return Source(symbol, e.source(symbol), tuple(e.callees))
+    return Source(e.source(symbol(routine, isa)), tuple(dict.fromkeys(e.callees)))
 
 
 @cache

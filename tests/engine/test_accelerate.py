@@ -1,0 +1,198 @@
+"""`accelerate` changes the speed and nothing else."""
+
+import copy
+import io
+import random
+
+import pytest
+import timm
+import torch
+from kernel_checks import Function, check_inference, error, threads
+from torch import nn
+from torch.nn import functional
+
+from convolva.engine import accelerate, accelerated
+from convolva.errors import InputError
+
+
+@pytest.fixture
+def network():
+    torch.manual_seed(0)
+    return nn.Sequential(nn.Conv2d(3, 32, 3), nn.BatchNorm2d(32), nn.ReLU(True), nn.Conv2d(32, 8, 3)).eval()
+
+
+@pytest.fixture
+def x():
+    return torch.randn(2, 3, 12, 12)
+
+
+@torch.no_grad()
+def agrees(fast, *args, **kwargs):
+    torch.testing.assert_close(fast(*args, **kwargs), fast.original(*args, **kwargs), atol=2e-5, rtol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("name", "native"),
+    [
+        ("tf_efficientnet_b0", True),
+        ("convnext_atto", True),
+        ("regnety_004", True),
+        ("densenet121", True),
+        ("res2net50_26w_4s", True),
+        ("mobilevit_xxs", False),
+        ("nf_regnet_b0", False),
+    ],
+)
+def test_networks_that_are_not_ours(name, native):
+    torch.manual_seed(0)
+    check_inference(timm.create_model(name), torch.randn(2, 3, 64, 96), native=native)
+
+
+@pytest.mark.parametrize(("team", "batch"), [(1, 5), (2, 6), (2, 21), (3, 9), (3, 4)])
+def test_a_batch_goes_through_in_chunks(guarded, team, batch):
+    def forward(m, x):
+        early = m.stem(x).relu()
+        late = m.down(torch.cat([early, m.side(early)], 1))
+        return m.head(late.mean((2, 3))) + early.mean((2, 3))
+
+    parts = {"stem": nn.Conv2d(3, 40, 3), "side": nn.Conv2d(40, 8, 1), "down": nn.Conv2d(48, 16, 3, 4)}
+    with threads(team):
+        check_inference(Function(forward, head=nn.Linear(16, 40), **parts), torch.randn(batch, 3, 60, 50))
+
+
+def test_it_shares_parameters_keys_modes_and_attributes(network):
+    network.classes = 8
+    fast = accelerate(network)
+    assert all(a is b for a, b in zip(fast.parameters(), network.parameters(), strict=True))
+    assert list(fast.state_dict()) == list(network.state_dict())
+    assert fast.classes == 8
+    assert fast.train().training
+    assert network[1].training
+    network.eval()
+    assert not fast.training
+    assert fast[0] is network[0]
+    assert len(fast) == len(list(fast)) == 4
+    assert accelerate(fast, "fast").original is network
+
+
+def test_outputs_have_pytorchs_memory_format(network, x):
+    with torch.no_grad():
+        for each in (x, x.contiguous(memory_format=torch.channels_last)):
+            assert accelerate(network)(each).stride() == network(each).stride()
+
+
+def test_an_output_survives_the_next_call(network):
+    fast, x = accelerate(network), torch.randn(4, 3, 60, 60).contiguous(memory_format=torch.channels_last)
+    with torch.no_grad():
+        kept = fast(x)[1:]
+        fast(-x)
+        assert error(kept, network(x)[1:].double()) < 1e-5
+
+
+def fused_step(network):
+    for parameter in network.parameters():
+        parameter.grad = torch.ones_like(parameter)
+    torch.optim.AdamW(network.parameters(), lr=0.1, fused=True).step()
+
+
+CHANGES = {
+    "in place": lambda n: n[0].weight.detach()[5, 1, 1, 1].add_(3),
+    "through data": lambda n: n[0].weight.data.mul_(2),
+    "new data": lambda n: setattr(n[0].weight, "data", torch.randn(32, 3, 3, 3)),
+    "new parameter": lambda n: setattr(n[3], "bias", nn.Parameter(torch.ones(8))),
+    "fused optimiser": fused_step,
+    "statistics": lambda n: (n.train()(torch.randn(2, 3, 9, 9) * 9), n.eval()),
+    "state dict": lambda n: n.load_state_dict({k: v + 1 for k, v in n.state_dict().items()}),
+    "assigned state dict": lambda n: n.load_state_dict({k: v + 1 for k, v in n.state_dict().items()}, assign=True),
+    "memory format": lambda n: n.to(memory_format=torch.channels_last)[0].weight.data.neg_(),
+    "new layer": lambda n: n.append(nn.Sigmoid()),
+    "setting": lambda n: setattr(n[0], "stride", (2, 2)),
+    "mode": lambda n: n[1].train(),
+    "hook": lambda n: n[2].register_forward_hook(lambda module, inputs, y: -y),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_it_notices_changes(network, x, change):
+    fast = accelerate(network)
+    agrees(fast, x)
+    CHANGES[change](network)
+    agrees(fast, x)
+
+
+def test_eval_repacks_whatever_happened(network, x):
+    fast = accelerate(network)
+    agrees(fast, x)
+    network[3].weight.data[1, 2, 0, 1] += 5
+    agrees(fast.eval(), x)
+
+
+def test_it_can_be_copied_and_pickled(network, x):
+    fast = accelerate(network, "float32")
+    agrees(fast, x)
+    torch.save(fast, io.BytesIO())
+    twin = copy.deepcopy(fast)
+    twin[0].weight.data.zero_()
+    agrees(twin, x)
+    agrees(fast, x)
+    assert network[0].weight.any()
+    assert next(twin.parameters()) is next(twin.original.parameters())
+
+
+def test_pytorch_runs_the_rest_inside_the_same_plan(x):
+    def forward(m, x, scale=1.0, extra=None):
+        y = m.norm(m.first(x))
+        y[:, 0] = 0
+        a, b = m.second(y).view(len(x), 2, -1).unbind(1)
+        return {"sum": a * scale + b, "both": (functional.softmax(a, 1), extra), "pooled": y.amax((2, 3))}
+
+    parts = {"first": nn.Conv2d(3, 8, 3), "norm": nn.GroupNorm(2, 8), "second": nn.Conv2d(8, 4, 1)}
+    fast = accelerate(Function(forward, **parts).eval())
+    agrees(fast, x)
+    agrees(fast, x, scale=2.0, extra=x)
+    assert "norm: group_norm" in fast.fallbacks(x)
+    assert not any("conv" in line for line in fast.fallbacks(x))
+
+
+def test_an_untraceable_network_keeps_its_behaviour_and_its_large_convolutions(monkeypatch):
+    def forward(m, x):
+        m.calls += 1
+        return m.conv(x).view(len(x), -1) * (1 if x.sum() > 0 else -1) * random.choice([1])
+
+    fast, x = accelerate(Function(forward, conv=nn.Conv2d(64, 64, 3), calls=0).eval()), torch.rand(2, 64, 24, 24)
+    assert "cannot be traced" in fast.fallbacks(x)[0]
+    with torch.profiler.profile() as profile, torch.no_grad():
+        fast(x)
+    assert fast.calls == 1
+    assert not any("conv" in event.name for event in profile.events())
+    agrees(fast, x)
+    agrees(fast, -x)
+
+
+def test_other_types_and_empty_batches_are_pytorchs(network, x):
+    agrees(accelerate(network), x[:0])
+    agrees(accelerate(network[:1]), x[0])
+    with torch.autocast("cpu"):
+        assert accelerate(network)(x).dtype == torch.bfloat16
+    agrees(accelerate(network.double()), x.double())
+
+
+def test_where_generated_code_cannot_run_pytorch_does(network, x, monkeypatch):
+    monkeypatch.setattr(accelerated, "kernels_can_run", lambda: False)
+    assert "cannot run" in accelerate(network).fallbacks(x)[0]
+    agrees(accelerate(network), x)
+
+
+def test_inference_mode_and_nesting(network, x):
+    with torch.inference_mode():
+        agrees(accelerate(copy.deepcopy(network)), x + 1)
+    outer = accelerate(nn.Sequential(accelerate(network), nn.ReLU()).eval())
+    assert outer.fallbacks(x) == []
+    agrees(outer, x)
+
+
+def test_mistakes_get_pytorchs_own_errors(network):
+    with pytest.raises(RuntimeError, match="channels"):
+        accelerate(network)(torch.randn(1, 4, 12, 12))
+    with pytest.raises(InputError, match="precision"):
+        accelerate(network, "int8")

@@ -1,0 +1,75 @@
+import gc
+import os
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from kernel_checks import Function
+from torch import nn
+
+from convolva.engine import Plan, accelerate
+from convolva.engine.segment import Segment
+from convolva.errors import InputError
+
+
+def two_outputs(channels):
+    torch.manual_seed(0)
+    return Function(lambda m, x: ((y := m.conv(x)), y.flatten(1).relu()), conv=nn.Conv2d(channels, 5, 3, padding=1))
+
+
+@settings(max_examples=15)
+@given(
+    shape=st.tuples(st.sampled_from([1, 3, 300]), st.sampled_from([1, 7]), st.sampled_from([1, 9]), st.integers(1, 5)),
+    dtype=st.sampled_from([np.uint8, np.float32, np.float64]),
+    team=st.integers(1, 3),
+)
+def test_pictures_are_normalised_on_the_way_in(guarded, each_isa, shape, dtype, team):
+    _, height, width, channels = shape
+    rng, network = np.random.default_rng(0), two_outputs(channels)
+    images, scale, shift = rng.integers(256, size=shape).astype(dtype), rng.random(channels) / 99, rng.random(channels)
+    outputs = Plan.of(network, (channels, height, width), "float32")(images, scale, shift, threads=team)
+    exact = network.double()(torch.from_numpy(images * scale + shift).permute(0, 3, 1, 2))
+    for ours, theirs in zip(outputs, exact, strict=True):
+        np.testing.assert_allclose(ours, theirs.detach(), atol=2e-5)
+
+
+@pytest.mark.parametrize("last", [nn.ReLU(), nn.Softmax(1)], ids=["native", "with a fallback"])
+def test_a_plan_is_the_module_in_eval_mode_as_it_was(last):
+    network, images = nn.Sequential(nn.Conv2d(3, 4, 3), nn.BatchNorm2d(4), last), np.ones((2, 6, 6, 3), np.float32)
+    plan = Plan.of(network, (3, 6, 6), "float32")
+    assert network.training
+    expected = network.eval()(torch.ones(2, 3, 6, 6)).detach()
+    network[0].weight.data.zero_()
+    np.testing.assert_allclose(plan(images)[0], expected, atol=1e-5)
+    with pytest.raises(InputError, match=r"\(n, 6, 6, 3\)"):
+        plan(images[:, 1:])
+
+
+def test_a_cached_plan_needs_no_torch(tmp_path, monkeypatch):
+    monkeypatch.setenv("CONVOLVA_CACHE", str(tmp_path))
+    total = Plan.cached("key", lambda: two_outputs(3), (3, 8, 8))(np.ones((1, 8, 8, 3), np.uint8))[1].sum()
+    script = """
+import sys, numpy as np
+from convolva.engine import Plan
+print(Plan.cached("key", None, (3, 8, 8))(np.ones((1, 8, 8, 3), np.uint8))[1].sum())
+assert "torch" not in sys.modules
+"""
+    assert float(subprocess.check_output([sys.executable, "-c", script], env=os.environ)) == pytest.approx(total)
+    assert Plan.cached("another", lambda: nn.ReLU(), (3, 8, 8))(np.ones((1, 8, 8, 3), np.uint8))[0].sum() == 192
+
+
+@torch.no_grad()
+def test_a_stream_of_sizes_does_not_grow_memory():
+    fast = accelerate(nn.Sequential(nn.Conv2d(3, 16, 3), nn.Conv2d(16, 16, 3)).eval())
+
+    def segments_after(sizes):
+        for size in sizes:
+            fast(torch.zeros(1, 3, 9, size))
+        gc.collect()
+        return sum(type(thing) is Segment for thing in gc.get_objects())
+
+    assert segments_after(range(10, 50)) >= segments_after(range(50, 120)) > 0

@@ -1,0 +1,149 @@
+"""Pooling, norms, activations, gates and concatenation, against PyTorch in float64 and between guard pages."""
+
+import pytest
+import torch
+from hypothesis import assume, given, settings
+from hypothesis import strategies as st
+from kernel_checks import Function, check_inference, check_training, error, threads
+from torch import nn
+from torch.nn import functional
+
+from convolva.engine import accelerate
+
+pytestmark = pytest.mark.usefixtures("each_isa", "guarded")
+
+sizes = st.sampled_from([1, 2, 5, 8, 13])
+shapes = st.tuples(st.sampled_from([1, 3]), st.sampled_from([1, 3, 17, 80]), sizes, sizes)
+teams = st.integers(1, 3)
+
+
+def check(module, shape, team=2):
+    torch.manual_seed(0)
+    with threads(team):
+        check_training(module, torch.randn(shape) * 3)
+        check_inference(module, torch.randn(shape) * 3)
+
+
+@settings(max_examples=40)
+@given(
+    shape=shapes,
+    size=st.tuples(st.integers(1, 5), st.integers(1, 3)),
+    stride=st.integers(1, 3),
+    padded=st.booleans(),
+    ceil_mode=st.booleans(),
+    kind=st.sampled_from(["max", "average", "average without padding"]),
+    team=teams,
+)
+def test_sliding_pools(shape, size, stride, padded, ceil_mode, kind, team):
+    padding = tuple(n // 2 * padded for n in size)
+    assume(all(n + 2 * p >= k for n, p, k in zip(shape[2:], padding, size, strict=True)))
+    if kind == "max":
+        check(nn.MaxPool2d(size, stride, padding, ceil_mode=ceil_mode), shape, team)
+    else:
+        check(nn.AvgPool2d(size, stride, padding, ceil_mode, kind == "average"), shape, team)
+
+
+@given(
+    shape=shapes,
+    size=st.tuples(sizes, sizes),
+    kind=st.sampled_from([nn.AdaptiveAvgPool2d, nn.AdaptiveMaxPool2d, nn.Upsample]),
+    team=teams,
+)
+def test_adaptive_pools_and_upsampling(shape, size, kind, team):
+    check(kind(size), shape, team)
+
+
+def test_ties_in_a_max_pool_go_to_the_first():
+    check_training(nn.MaxPool2d(3, 2, 1), torch.randint(2, (2, 17, 9, 9)).float())
+
+
+@pytest.mark.parametrize("pool", [nn.MaxPool2d(2), nn.MaxPool2d(4, 1), nn.AvgPool2d(2)], ids=str)
+def test_pools_keep_a_nan_wherever_it_is(pool):
+    x = torch.randn(16, 1, 4, 4)
+    x.view(16, 16).fill_diagonal_(torch.nan)
+    assert torch.equal(accelerate(pool)(x).isnan(), pool(x).isnan())
+
+
+ACTIVATIONS = [
+    *(kind() for kind in (nn.ReLU, nn.ReLU6, nn.Sigmoid, nn.Tanh, nn.SiLU, nn.Hardswish, nn.Hardsigmoid, nn.GELU)),
+    nn.LeakyReLU(0.2),
+    nn.LeakyReLU(-0.5),
+]
+
+
+@pytest.mark.parametrize("activation", ACTIVATIONS, ids=str)
+def test_activations(activation):
+    check(activation, (2, 17, 5, 3))
+    check(nn.Sequential(nn.Conv2d(17, 17, 1), activation, nn.MaxPool2d(2)), (2, 17, 5, 4))
+    extremes = torch.tensor([[0.0, 1e-6, -1e-6, 20, -20, 100, -100, 1e30, -1e30, torch.nan]])
+    exact = activation(extremes.double())
+    torch.testing.assert_close(accelerate(activation)(extremes).double(), exact, rtol=1e-5, atol=1e-12, equal_nan=True)
+
+
+@given(
+    shape=shapes,
+    affine=st.booleans(),
+    tracks=st.booleans(),
+    frozen=st.booleans(),
+    activation=st.sampled_from([nn.Identity(), nn.ReLU(), nn.SiLU()]),
+    adds=st.booleans(),
+    team=teams,
+)
+def test_batch_norm(shape, affine, tracks, frozen, activation, adds, team):
+    assume(shape[0] * shape[2] * shape[3] > 4)
+    norm = nn.BatchNorm2d(shape[1], affine=affine, track_running_stats=tracks).train(not frozen)
+    for tensor in norm.parameters():
+        tensor.data.uniform_(0.5, 2)
+    check(Function(lambda m, x: m.act(m.norm(x) + x if adds else m.norm(x)), norm=norm, act=activation), shape, team)
+
+
+def test_batch_norm_far_from_zero():
+    norm, x = nn.BatchNorm2d(3, momentum=1.0), torch.randn(8, 3, 40, 40) + 1000
+    accelerate(norm)(x)
+    assert error(norm.running_var, x.double().var((0, 2, 3))) < 1e-5
+
+
+def test_batch_norm_of_vectors():
+    check(nn.Sequential(nn.Linear(5, 17, bias=False), nn.BatchNorm1d(17), nn.ReLU()), (9, 5))
+
+
+@given(shape=shapes, team=teams)
+def test_squeeze_and_excitation(shape, team):
+    def excite(m, x):
+        return x * torch.sigmoid(m.dense(x.mean((2, 3)))).view(len(x), -1, 1, 1) + x
+
+    check(Function(excite, dense=nn.Linear(shape[1], shape[1])), shape, team)
+
+
+@given(shape=shapes, team=teams)
+def test_concatenation_in_place_and_by_copy(shape, team):
+    def stack(m, x):
+        a, b = m.first(x), functional.max_pool2d(x, 3, 1, 1)
+        both = torch.cat([a, b], 1)
+        return torch.cat([torch.cat([a, b, m.second(both), x, a], 1).tanh(), both], 1)
+
+    check(
+        Function(stack, first=nn.Conv2d(shape[1], 5, 3, padding=1), second=nn.Conv2d(shape[1] + 5, 16, 1)), shape, team
+    )
+
+
+def test_slices_of_channels():
+    def shuffle(m, x):
+        a, b, c = m.first(x).split([3, 17, 4], 1)
+        low, high = torch.cat([c, m.second(b)], 1).chunk(2, 1)
+        return torch.cat([high[:, 1:4] + a, low, x[:, -2:]], 1)
+
+    check_inference(
+        Function(shuffle, first=nn.Conv2d(3, 24, 1), second=nn.Conv2d(17, 7, 3, 1, 1)), torch.randn(3, 3, 9, 20)
+    )
+
+
+@given(shape=shapes, team=teams)
+def test_layer_norm_and_layer_scale(shape, team):
+    def block(m, x):
+        return x + m.dense(m.norm(x.permute(0, 2, 3, 1))).permute(0, 3, 1, 2) * m.scale.view(1, -1, 1, 1)
+
+    channels = shape[1]
+    parts = {"norm": nn.LayerNorm(channels), "dense": nn.Linear(channels, channels)}
+    with threads(team):
+        check_inference(Function(block, scale=nn.Parameter(torch.randn(channels)), **parts), torch.randn(shape) + 2)

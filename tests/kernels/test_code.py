@@ -1,0 +1,190 @@
+"""What is emitted, and how it is cached."""
+
+import os
+import signal
+import subprocess
+import sys
+import tracemalloc
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from convolva.errors import InputError
+from convolva.kernels import isa, jit
+from convolva.kernels.activations import IDENTITY, Activation
+from convolva.kernels.cache import Cache
+from convolva.kernels.depthwise import Stencil, slide
+from convolva.kernels.images import Image, Window
+from convolva.kernels.isa import INSTRUCTION_SETS
+from convolva.kernels.launch import run_steps
+from convolva.kernels.matmul import microkernel
+from convolva.kernels.memory import Buffer, Pool, address_of, arrange, room
+from convolva.kernels.packing import Width
+from convolva.kernels.pointwise import Formula, apply
+from convolva.kernels.program import Program, Schedule
+from convolva.kernels.routine import source, symbol
+from convolva.kernels.toom_cook import Tiling
+from convolva.kernels.weights import Filters, pack_weights
+
+
+@pytest.mark.parametrize(
+    ("name", "paired", "instructions", "register"),
+    [
+        ("avx512", False, ("vfmadd",), "zmm"),
+        ("avx512", True, ("vpdpwssd", "vpmaddwd"), "zmm"),
+        ("avx2", False, ("vfmadd",), "ymm"),
+        ("avx2", True, ("vpdpwssd", "vpmaddwd"), "ymm"),
+        ("neon", False, ("fmla",), "4s"),
+    ],
+)
+def test_generic_ir_becomes_the_instruction(name, paired, instructions, register):
+    target = INSTRUCTION_SETS[name]
+    lines = jit.assembly(microkernel(paired, Width(target.vectors), IDENTITY), target).splitlines()
+    found = [line for line in lines if line.strip().startswith(instructions) and register in line]
+    assert len(found) >= (6 + 4 + 1) * target.vectors  # one for each register of each tile
+
+
+def test_the_processors_dot_product_is_used():
+    if not jit.host_features().get("avx512vnni"):
+        pytest.skip("no AVX-512 VNNI")
+    assert "vpmaddwd" not in jit.assembly(microkernel(True, Width(4), IDENTITY), INSTRUCTION_SETS["avx512"])
+
+
+def test_neon_cross_compiles():
+    neon = INSTRUCTION_SETS["neon"]
+    assert "fpcr" in jit.assembly(run_steps(True), neon).lower()
+    for routine in (
+        slide(Stencil(Window((3, 3)), 4), 1, True, Activation("silu"), True),
+        pack_weights(False, Tiling(4, 3), False),
+    ):
+        assert "fmla" in jit.assembly(routine, neon)
+        assert "llvm.x86" not in source(routine, neon).ir
+
+
+def test_an_instruction_set_that_cannot_run_is_refused(monkeypatch):
+    monkeypatch.setenv("CONVOLVA_ISA", "mmx")
+    with pytest.raises(InputError, match="CONVOLVA_ISA"):
+        isa.current()
+
+
+def test_symbols_tell_code_apart():
+    routines = [microkernel(False, Width(1), Activation("leaky_relu", leak)) for leak in (0.1, 0.2)]
+    assert len({symbol(routine, target) for routine in routines for target in INSTRUCTION_SETS.values()}) == 6
+
+
+@pytest.mark.parametrize("tiling", [Tiling(2, 3), Tiling(4, 3), Tiling(2, 5)], ids=str)
+def test_winograd_matrices_correlate(tiling):
+    rng = np.random.default_rng(0)
+    x, w = rng.normal(size=tiling.side), rng.normal(size=tiling.taps)
+    y = np.array(tiling.a).T @ ((np.array(tiling.g) @ w) * (np.array(tiling.bt) @ x))
+    np.testing.assert_allclose(y, np.correlate(x, w))
+
+
+def test_shapes_are_checked_before_any_kernel_runs():
+    with pytest.raises(ValueError, match="do not fit"):
+        Image(room(99), 1, 5, 5, 4, 4)
+    with pytest.raises(ValueError, match="do not fit"):
+        Filters.of(room(71), (2, 4, 3, 3), (36, 9, 3, 1))
+    s, x, y = Schedule(), Image.new(1, 2, 2, 4), Image.new(1, 2, 2, 4)
+    with pytest.raises(ValueError, match="expected an image"):
+        apply(s, Formula(x), Image.new(1, 2, 2, 3))
+    apply(s, Formula(x), y)
+    program, good = Program(s, [x.data.buffer, y.data.buffer]), np.zeros(16, np.float32)
+    for bad in (good[:15], np.zeros(16), np.zeros(32, np.float32)[::2], None):
+        with pytest.raises(ValueError, match=r"contiguous words|not passed"):
+            program.run([good, bad])
+
+
+def test_buffers_that_live_together_never_overlap():
+    rng = np.random.default_rng(0)
+    lives = {Buffer(int(rng.integers(1, 5000))): (i // 2, i // 2 + int(rng.integers(6))) for i in range(200)}
+    offsets, size = arrange(lives)
+    for moment in range(110):
+        spans = sorted(
+            (offsets[b], offsets[b] + b.size) for b, (first, last) in lives.items() if first <= moment <= last
+        )
+        assert all(a[1] <= b[0] for a, b in zip(spans, [*spans[1:], (size,)], strict=False))
+    assert size < sum(buffer.size for buffer in lives) / 5
+
+
+def test_a_pool_lends_a_block_again_only_when_every_view_is_gone():
+    pool = Pool()
+    view = pool.take(1 << 16).reshape(256, 256)[3:].T
+    first = address_of(view) - 3 * 256 * 4
+    other = pool.take(1 << 16)
+    assert address_of(other) != first
+    del view
+    assert address_of(pool.take(1 << 16)) == first
+
+
+def test_a_pool_lets_go_of_sizes_that_do_not_come_back():
+    pool = Pool()
+    tracemalloc.start()
+    for step in range(100):
+        pool.take((1 << 16) + 100 * step)
+    held, _ = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert held < 4 * (4 << 16)
+
+
+class TestCache:
+    SCRIPT = """
+import sys, numpy as np
+from convolva.kernels import jit
+from convolva.kernels.convolution import Convolution
+from convolva.kernels.images import Image, Window
+from convolva.kernels.memory import constant
+from convolva.kernels.program import Program, Schedule
+from convolva.kernels.weights import Filters
+emitted, source = [], jit.source
+jit.source = lambda *args: emitted.append(1) or source(*args)
+s, x, y = Schedule(), np.ones(16, "f"), np.zeros(16, "f")
+layer = Convolution(Filters.of(constant(np.ones(256, "f")), (16, 16, 1, 1), (16, 1, 1, 1)), Window(), "float32")
+layer.forward(s, *(Image(constant(a), 1, 1, 1, 16, 16) for a in (x, y)))
+Program(s).run()
+assert (y == 16).all() and "torch" not in sys.modules
+print(len(emitted))
+"""
+
+    def compiled(self, folder):
+        environment = os.environ | {"CONVOLVA_CACHE": str(folder)}
+        return int(subprocess.check_output([sys.executable, "-c", self.SCRIPT], env=environment))
+
+    def test_a_second_process_compiles_only_what_is_damaged(self, tmp_path):
+        cold = self.compiled(tmp_path)
+        assert cold > 2
+        assert self.compiled(tmp_path) == 0
+        victim = max((tmp_path / "code").iterdir(), key=lambda path: path.stat().st_size)
+        victim.write_bytes(victim.read_bytes()[:-9])
+        assert 0 < self.compiled(tmp_path) < cold
+
+    def test_works_from_memory_where_nothing_can_be_written(self, tmp_path):
+        (tmp_path / "file").touch()
+        assert self.compiled(tmp_path / "file" / "cache") > 2
+
+    def test_the_least_recently_used_go(self, tmp_path, monkeypatch):
+        monkeypatch.setenv("CONVOLVA_CACHE", str(tmp_path))
+        cache = Cache("test", limit=250)
+        for age, key in enumerate("abc"):
+            cache.put(key, bytes(100))
+            os.utime(cache.path(key), (age, age))
+        cache.get("a")
+        cache.trim()
+        assert [cache.get(key) for key in "abc"] == [bytes(100), None, bytes(100)]
+
+
+def test_the_guard_pages_catch_a_stray_read():
+    script = """
+import guard_pages, pytest
+from convolva.kernels.images import Image
+from convolva.kernels.pointwise import Formula, apply
+from convolva.kernels.program import Program, Schedule
+guard_pages.install(pytest.MonkeyPatch())
+s, x = Schedule(), Image.new(1, 1, 1, 17)
+apply(s, Formula(x), x.blank())
+object.__setattr__(x.data.buffer, "size", 16)
+Program(s).run()
+"""
+    tests = Path(__file__).parents[1]
+    assert subprocess.run([sys.executable, "-c", script], cwd=tests).returncode in (-signal.SIGSEGV, -signal.SIGBUS)
