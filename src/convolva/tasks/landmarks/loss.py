@@ -16,6 +16,7 @@ from convolva.tasks.spatial import cells
 from convolva.tasks.spatial.heat import bell, divergence, masked_mean, presence
 
 SPREAD = 0.7  # of the taught heat, in strides
+SCORE_WEIGHT = 0.01  # errors of position are small fractions, which a score's error would drown
 
 
 def heat_loss(maps: Sequence[Tensor], targets: Mapping[str, Tensor], size: cells.Size) -> Tensor:
@@ -32,11 +33,12 @@ def heat_loss(maps: Sequence[Tensor], targets: Mapping[str, Tensor], size: cells
 
 
 def squared_loss(maps: Sequence[Tensor], targets: Mapping[str, Tensor], size: cells.Size) -> Tensor:
-    """The textbook's: the squared error of `[p, x, y]` for each point, with x and y as fractions of the picture."""
+    """The textbook's: the squared error of x and y as fractions of the picture. Each point is `[score, x, y]`."""
     rows = maps[0].unflatten(1, (-1, 3))
     known, truth = targets["points"].isfinite().all(-1), targets["points"].nan_to_num()
     position = (rows[..., 1:] - truth / truth.new_tensor(size[::-1])).square().sum(-1)
-    return masked_mean((rows[..., 0] - targets["visible"].float()).square() + position * known, targets["counted"])
+    score = (rows[..., 0] - targets["visible"].float()).square()
+    return masked_mean(position * known + SCORE_WEIGHT * score, targets["counted"])
 
 
 def _distance(first: Tensor, second: Tensor, stride: float) -> Tensor:

@@ -4,13 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
 from convolva import nets
 from convolva.errors import InputError
-from convolva.nets.blocks import ConvBlock
+from convolva.nets.blocks import ConvBlock, GlobalAveragePool
 from convolva.tasks.config import Config
 from convolva.tasks.network import Head
 
@@ -64,19 +63,30 @@ class CellHead(Head):
 
 
 class VectorHead(Head):
-    """The textbook's head: dense layers from the last map to one vector of fractions."""
+    """The textbook's head: dense layers from the last map to one vector of fractions.
+
+    The map goes in twice: flattened, which keeps where things are, and pooled, which gives what they are wherever
+    they lie.
+    """
 
     def __init__(self, config: Config, backbone: nets.Network, outputs: int) -> None:
         super().__init__()
         last = _maps(config, backbone)[-1]
         self.taps = (last.stage,)
-        # Flattened rather than pooled, because pooling forgets where things are.
-        self.reduce = ConvBlock(last.channels, 32, 1)
-        self.hidden = nn.Linear(32 * last.height * last.width, 256)
-        self.output = _quiet(nn.Linear(256, outputs), 0.5)
+        # No activation on the map: one step on thousands of positive inputs would switch the hidden units off for good.
+        self.where = nn.Sequential(
+            ConvBlock(last.channels, 16, 1, activation=None),
+            nn.Flatten(),
+            nn.Linear(16 * last.height * last.width, 128),
+            nn.ReLU(),
+            _quiet(nn.Linear(128, outputs), 0.5),
+        )
+        self.what = nn.Sequential(
+            ConvBlock(last.channels, 128, 1), GlobalAveragePool(), _quiet(nn.Linear(128, outputs), 0)
+        )
 
     def forward(self, feature_map: Tensor) -> Tensor:
-        return self.output(functional.relu(self.hidden(torch.flatten(self.reduce(feature_map), 1))))
+        return self.where(feature_map) + self.what(feature_map)
 
 
 def _branch(width: int, outputs: int, bias: float) -> nn.Module:

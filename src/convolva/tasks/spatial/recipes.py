@@ -96,7 +96,7 @@ def starting_recipe(
         reasons={"epochs": f"for {counted(count, 'picture')}", "transfer": "edges and textures are learned already"},
     )
     # Dense layers on a flattened map have a wide input, on which the usual rate takes too long a step.
-    return replace(recipe, lr=5e-4) if recipe.loss == "squared" else recipe
+    return replace(recipe, lr=5e-4) if recipe.loss == "squared" and not scratch else recipe
 
 
 def _multiple(length: float) -> int:
