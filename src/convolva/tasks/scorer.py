@@ -110,6 +110,10 @@ class Scorer(ABC):
         """The configuration under which these uncalibrated scores would be right as often as they say."""
         return replace(self.config, calibration=fit_odds(self.claims(predictions, samples)))
 
+    def noise(self, headline: float, count: int) -> float:
+        """How far chance moves the headline metric on so many pictures. Epochs closer than this are tied."""
+        return 0.0
+
     def tune(self, predictions: Predictions, samples: Sequence[Sample]) -> Config:
         """The configuration with whatever the validation split decides, such as the threshold."""
         return self.config

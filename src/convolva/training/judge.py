@@ -57,7 +57,8 @@ class Judge:
         return {name: float(value) for name, value in metrics.items()}
 
     def better(self, new: Epoch, old: Epoch) -> bool:
-        """By the headline metric, and in a tie by the loss."""
-        sign = 1 if self._scorer.lower_is_better else -1
-        new_key, old_key = ((sign * next(iter(one.metrics.values())), one.val["loss"]) for one in (new, old))
-        return new_key < old_key or math.isnan(old_key[0])
+        """By the headline metric. Where chance could explain the difference, by the loss, which is steadier."""
+        now, before = (next(iter(epoch.metrics.values())) for epoch in (new, old))
+        if abs(now - before) <= self._scorer.noise(before, len(self._lesson.judged)):
+            return new.val["loss"] < old.val["loss"]
+        return (now < before if self._scorer.lower_is_better else now > before) or math.isnan(before)

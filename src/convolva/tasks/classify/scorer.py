@@ -62,6 +62,9 @@ class ClassifyScorer(Scorer):
         truth = class_indices(samples, self.config.names)
         return replace(self.config, calibration=fit_temperature(predictions.arrays["scores"], truth))
 
+    def noise(self, headline: float, count: int) -> float:
+        return (headline * (1 - headline) / count) ** 0.5
+
     def tune(self, predictions: Predictions, samples: Sequence[Sample]) -> Config:
         if not self.config.settings["multi_label"]:
             return replace(self.config, threshold=0.0)
