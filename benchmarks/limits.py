@@ -74,7 +74,9 @@ def least_time(network, shape, batch, precision):
     graph, paired, total = trace(network, shape), precision == "fast", 0.0
     for node in (node for node in graph.nodes if isinstance(node.op, Conv)):
         weights, window = math.prod(graph[node.weights[0]].shape), node.op.window
-        saving = {(3, 3): 4, (5, 5): 25 / 9}.get(window.size, 1) if window.stride == (1, 1) == (node.op.groups, 1) else 1
+        saving = (
+            {(3, 3): 4, (5, 5): 25 / 9}.get(window.size, 1) if window.stride == (1, 1) == (node.op.groups, 1) else 1
+        )
         computing = batch * math.prod(node.shape[2:]) * weights / saving / multiply_adds(paired)
         size = weights * (2 if paired else 4)
         total += max(computing, size / bandwidth() if size > 16e6 else 0)

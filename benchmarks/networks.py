@@ -48,19 +48,27 @@ def main():
     options = parse()
     restart_with(TUNED_MALLOC | (AVX2 if options.avx2 else {}))
     options.conversions.mkdir(exist_ok=True)
-    reduced, leads = options.precision == "fast" and not options.avx2, {name: [] for name in ("the fastest", *options.peers)}
+    reduced, leads = (
+        options.precision == "fast" and not options.avx2,
+        {name: [] for name in ("the fastest", *options.peers)},
+    )
     heading("Network", "Input", "Convolva", *options.peers, "Lead", "Of the limit")
     for name in options.networks:
         network = trained(name)
         fast = convolva.accelerate(network, options.precision)
         for size, batch in ((size, batch) for size in options.sizes for batch in options.batches):
             height, width = map(int, (size.split("x") * 2)[:2])
-            x, stem = pictures(options.photos, batch, height, width), options.conversions / f"{name.replace(':', '_')}_{size}"
+            x, stem = (
+                pictures(options.photos, batch, height, width),
+                options.conversions / f"{name.replace(':', '_')}_{size}",
+            )
             try:
                 exact = copy.deepcopy(network).double()(x[:1].double())
             except RuntimeError:
                 continue  # too small for this network
-            contenders = {"Convolva": partial(fast, x)} | {p: PEERS[p](network, x, stem, reduced) for p in options.peers}
+            contenders = {"Convolva": partial(fast, x)} | {
+                p: PEERS[p](network, x, stem, reduced) for p in options.peers
+            }
             errors = {who: error(call()[:1], exact) for who, call in contenders.items()}
             ms = race(contenders, options.rounds)
             for peer, seen in leads.items():

@@ -6,8 +6,6 @@ import sys
 import time
 
 
-
-
 def restart_with(environment):
     """Run this script again with settings that are only read when a process starts."""
     if any(os.environ.get(name) != value for name, value in environment.items()):

@@ -29,7 +29,9 @@ def describe(step_routine, arguments):
     fixed = [str(x).replace("outputs=", "").replace("taps=", "") for x in step_routine.fixed if "Tiling" in str(x)]
     name = " ".join([step_routine.body.__name__, *fixed, *(["int16"] if step_routine.fixed[:1] == (True,) else [])])
     shapes = [f"{key}={value.shape}" for key, value in arguments.items() if hasattr(value, "shape")]
-    return name, " ".join(shapes[:2]) or " ".join(f"{k}={v}" for k, v in arguments.items() if k in ("channels", "total"))
+    return name, " ".join(shapes[:2]) or " ".join(
+        f"{k}={v}" for k, v in arguments.items() if k in ("channels", "total")
+    )
 
 
 def instrument():

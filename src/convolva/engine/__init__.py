@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from convolva.engine.plan import Plan
+from convolva.engine.plan import Plan, check_precision
 from convolva.kernels.convolution import Precision
 from convolva.kernels.openmp import thread_count
 
@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 __all__ = ["Plan", "Precision", "accelerate", "thread_count"]
 
 
-def accelerate(module: nn.Module, precision: Precision = "float32") -> Accelerated:
+def accelerate(module: nn.Module, precision: str = "float32") -> Accelerated:
     """The same network on generated kernels, to train or to infer.
 
         fast = convolva.accelerate(model)
@@ -28,4 +28,4 @@ def accelerate(module: nn.Module, precision: Precision = "float32") -> Accelerat
     """
     from convolva.engine.accelerated import Accelerated
 
-    return Accelerated(module, precision)
+    return Accelerated(module, check_precision(precision))

@@ -13,7 +13,6 @@ from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
 
 from convolva.engine.execution import Execution, Setting
-from convolva.engine.plan import check_precision
 from convolva.engine.recent import Recent, building
 from convolva.engine.shelf import Shelf
 from convolva.engine.watch import Watch
@@ -73,7 +72,7 @@ class _Calls:
             except Untraceable as error:
                 return str(error)
 
-        key = looks, repr(structure), torch.is_grad_enabled(), setting.shelf is None, state
+        key: Any = looks, repr(structure), torch.is_grad_enabled(), setting.shelf is None, state
         return self._executions.get(key, build), [x for x in leaves if isinstance(x, Tensor)]
 
 
@@ -130,7 +129,6 @@ class Accelerated(nn.Module):
 
     def __init__(self, module: nn.Module, precision: Precision) -> None:
         super().__init__()
-        check_precision(precision)
         if not isinstance(module, nn.Module):
             raise TypeError(f"accelerate takes a torch.nn.Module, not {type(module).__name__}")
         module = module.original if isinstance(module, Accelerated) else module

@@ -6,7 +6,7 @@ import json
 from collections.abc import Callable, Sequence
 from functools import cache
 from pathlib import Path
-from typing import TYPE_CHECKING, get_args
+from typing import TYPE_CHECKING, cast, get_args
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -32,9 +32,10 @@ _MOST_IMAGES = 256  # in one run of a program, which bounds its arena
 Shape = tuple[int, int, int]
 
 
-def check_precision(precision: str) -> None:
+def check_precision(precision: str) -> Precision:
     if precision not in get_args(Precision):
         raise InputError(f"Unknown precision {precision!r}. Use 'fast' or 'float32'.")
+    return cast(Precision, precision)
 
 
 class Plan:
@@ -48,19 +49,17 @@ class Plan:
         self.shape, self._run = shape, run
 
     @classmethod
-    def of(cls, module: nn.Module, shape: Shape, precision: Precision = "fast") -> Plan:
+    def of(cls, module: nn.Module, shape: Shape, precision: str = "fast") -> Plan:
         from convolva.engine.freezing import freeze
 
-        check_precision(precision)
-        return cls(shape, freeze(module, shape, precision))
+        return cls(shape, freeze(module, shape, check_precision(precision)))
 
     @classmethod
-    def cached(cls, key: str, build: Callable[[], nn.Module], shape: Shape, precision: Precision = "fast") -> Plan:
+    def cached(cls, key: str, build: Callable[[], nn.Module], shape: Shape, precision: str = "fast") -> Plan:
         """`key` names the content of the module, which is built only if this user has no plan of it."""
-        check_precision(precision)
         key = repr((key, tuple(shape), _version()))
         if stored := PLANS.get(key):
-            return cls(shape, Native.from_bytes(stored, precision))
+            return cls(shape, Native.from_bytes(stored, check_precision(precision)))
         plan = cls.of(build(), shape, precision)
         if isinstance(plan._run, Native):
             PLANS.put(key, plan._run.to_bytes())

@@ -36,7 +36,7 @@ def in_memory_order(array: np.ndarray) -> np.ndarray:
 
 
 class Segment:
-    """`passed_weights` come with each run. The program is bound to the memory of the others, and packs them on a `shelf`.
+    """`passed_weights` come with each run. The program is bound to the others, and packs them on a `shelf`.
 
     Images are (n, h, w, c). `weights` are contiguous or channels-last, and later ones must have the same strides.
     """

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from itertools import chain
 from operator import attrgetter, is_
+from typing import Any
 
 import numpy as np
 from torch import Tensor, nn
@@ -32,7 +33,9 @@ class Watch:
     def __init__(self, module: nn.Module) -> None:
         self._modules = list(module.modules())
         self._tensors = list(held_tensors(module).values())
-        self._tables = [table for owner in self._modules for table in (owner._parameters, owner._buffers) if table]
+        self._tables: list[Any] = [
+            table for owner in self._modules for table in (owner._parameters, owner._buffers) if table
+        ]
         self._entries = list(chain.from_iterable(map(dict.values, self._tables)))
         self._states = [vars(owner) for owner in self._modules]
         self._states += [owner._modules for owner in self._modules if owner._modules]

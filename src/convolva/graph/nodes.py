@@ -219,5 +219,5 @@ def _encode(record: Any) -> dict[str, Any]:
 
 
 def _decode(values: dict[str, Any]) -> Any:
-    kind = _RECORDS[values.pop("record")]
+    kind: Any = _RECORDS[values.pop("record")]
     return kind(**{name: tuple(value) if isinstance(value, list) else value for name, value in values.items()})

@@ -28,10 +28,11 @@ from convolva.graph.nodes import Foreign, Graph, Input, Node, Op, Use, View, Wei
 from convolva.graph.recognise import RULES, Unmatched, require
 
 HOOKS = "_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks"
-_SHAPE_QUESTIONS = frozenset(
-    "shape size dim ndim ndimension numel nelement __len__ dtype layout stride is_contiguous is_floating_point "
-    "is_complex is_cuda is_sparse is_nested is_quantized is_mkldnn element_size".split()
-)
+_SHAPE_QUESTIONS = {
+    *("shape", "size", "dim", "ndim", "ndimension", "numel", "nelement", "__len__", "stride", "is_contiguous"),
+    *("dtype", "element_size", "is_floating_point", "is_complex"),
+    *("layout", "is_cuda", "is_sparse", "is_nested", "is_quantized", "is_mkldnn"),
+}
 
 
 class Untraceable(InputError):

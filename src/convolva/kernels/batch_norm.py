@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from convolva.kernels.emit import F32, F64, Emitter, Pointer, Strip, Value
 from convolva.kernels.images import Image, Rows
@@ -113,7 +113,7 @@ def from_batch(s: Schedule, norm: Norm, x: Image, out: Affine) -> None:
     # Moments about one of the pixels do not cancel, however far from zero the mean is.
     pivot = x.data + (x.height // 2 * x.width + x.width // 2) * x.pitch
     sums = Sums.over(s, x)
-    shared = {"pivot": pivot, "sums": sums, "channels": x.channels, "total": x.pixels}
+    shared: dict[str, Any] = {"pivot": pivot, "sums": sums, "channels": x.channels, "total": x.pixels}
     s.add(sum_moments(), sums.parts, backwards=True, x=x, **shared)
     s.add(use_moments(), ceil_div(x.channels, s.isa.lanes), norm=norm, out=out, **shared)
 

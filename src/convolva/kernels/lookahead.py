@@ -21,14 +21,14 @@ class Progress(NamedTuple):
     """A block of output pixels or tiles, of which each image has `per_image`."""
 
     first: Value
-    count: Index
+    length: Index
     per_image: Value
 
     def span(self, image: Pixels, lead: int = 0) -> tuple[Pointer, Value]:
         """The same share of an image's memory, `lead` rows further on, and its length."""
         area = image.height * image.width
         start = self.first * area // self.per_image + image.width * lead
-        return image.rows.row(start), area * self.count * image.pitch // self.per_image
+        return image.rows.row(start), area * self.length * image.pitch // self.per_image
 
 
 def lookahead(e: Emitter, rows: Value, columns: Value, products: Index, *spans: tuple[Pointer, Value]) -> Pointer:

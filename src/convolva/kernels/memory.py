@@ -53,7 +53,7 @@ class Pool:
             while sum(idle.size for idle in self._idle) > self._peak:
                 del self._idle[0]
         loan = np.asarray(block[:floats].data)  # views of this refer to it, and not to the block
-        weakref.finalize(loan, self._returned.append, block).atexit = False  # type: ignore[misc]
+        weakref.finalize(loan, self._returned.append, block).atexit = False
         return loan
 
 
@@ -125,7 +125,7 @@ def arrange(lifetimes: Mapping[Buffer, tuple[int, int]], start: int = 0) -> tupl
             slots.append(slot := _Slot(0, last, []))
         slot.size, slot.last = max(slot.size, -(-buffer.size // 16) * 16), last
         slot.tenants.append(buffer)
-    offsets = {}
+    offsets: dict[Buffer, int] = {}
     for slot in slots:
         offsets |= {buffer: start + (slot.size - buffer.size) // 32 * 16 for buffer in slot.tenants}
         start += slot.size

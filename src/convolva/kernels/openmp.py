@@ -58,7 +58,7 @@ def runtime() -> Runtime:
             library = ctypes.CDLL(name, mode)
             if hasattr(os, "register_at_fork") and hasattr(library, "omp_pause_resource_all"):
                 # A child would otherwise wait for ever on threads that only its parent has.
-                os.register_at_fork(before=lambda library=library: library.omp_pause_resource_all(_SOFT_PAUSE))  # type: ignore[misc]
+                os.register_at_fork(before=lambda library=library: library.omp_pause_resource_all(_SOFT_PAUSE))
             return Runtime(library, gnu=hasattr(library, "GOMP_parallel"))
     raise Unavailable("no OpenMP runtime was found")
 

@@ -67,6 +67,9 @@ class Panels(NamedTuple):
     terms: Value
     columns: Value
 
+    def moved(self, words: Value) -> Panels:
+        return self._replace(data=self.data + words)
+
     def vector(self, column: Value, paired: bool) -> Rows:
         """Where the lines of one register's worth of columns go."""
         e = column.e
@@ -75,7 +78,8 @@ class Panels(NamedTuple):
         return Rows(self.data + first * words(self.terms, paired) + (column - first), width)
 
 
-_Term = _Combine = Callable[[Value, Value], Value]
+_Term = Callable[[Value, Value], Value]
+_Combine = Callable[[Value, Value], Value]
 
 
 def _scale(e: Emitter, squares: Value, sweep: Callable[[_Term, _Combine], Value], factors: Pointer) -> Value:
@@ -146,7 +150,7 @@ def _four_totals(vectors: list[Value]) -> Value:
         picks = [i - i % (2 * run) + i % run + lanes * (i // run % 2) for i in range(lanes)]
         return a.shuffle(picks, b) + a.shuffle([pick + run for pick in picks], b)
 
-    total = fold(fold(*vectors[:2], run=1), fold(*vectors[2:], run=1), run=2)  # type: ignore[misc]
+    total = fold(fold(vectors[0], vectors[1], 1), fold(vectors[2], vectors[3], 1), 2)
     while (half := total.type.lanes // 2) >= 4:
         total = total.shuffle(range(half)) + total.shuffle(range(half, 2 * half))
     return total

@@ -211,5 +211,14 @@ def route_to_maxima(
 def maximum_gradient(s: Schedule, x: Image, y: Image, dy: Image, dx: Image, down: Ranges, across: Ranges) -> None:
     require_shape(x.shape, dx)
     require_shape(y.shape, dy)
-    axes = {"down": down.tables(x.height, y.height), "across": across.tables(x.width, y.width)}
-    s.add(route_to_maxima(_unrolled(down, across)), x.batch, x=x, y=y, dy=dy, dx=dx, channels=x.channels, **axes)
+    s.add(
+        route_to_maxima(_unrolled(down, across)),
+        x.batch,
+        x=x,
+        y=y,
+        dy=dy,
+        dx=dx,
+        down=down.tables(x.height, y.height),
+        across=across.tables(x.width, y.width),
+        channels=x.channels,
+    )

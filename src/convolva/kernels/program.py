@@ -138,7 +138,8 @@ class Program:
         self.fixed = [buffer for buffer in lifetimes if buffer.content is not None]
         for buffer in (*self.fixed, *self.passed):
             lifetimes.pop(buffer, None)
-        offsets, self.arena_size = {}, 0
+        offsets: dict[Buffer, int] = {}
+        self.arena_size = 0
         for owner in set(owners.values()):
             mine = {buffer: life for buffer, life in lifetimes.items() if owners[buffer] == owner}
             placed, self.arena_size = arrange(mine, self.arena_size)

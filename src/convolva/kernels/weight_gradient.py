@@ -7,16 +7,16 @@ Winograd's version is the transpose of its forward pass, G' [(A dy A') * (B' x B
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
-from convolva.kernels.emit import Emitter, Pointer, Value
+from convolva.kernels.emit import Emitter, Index, Pointer, Value
 from convolva.kernels.images import Image, Pixels, Rows, Window
 from convolva.kernels.lookahead import Progress, lookahead
 from convolva.kernels.matmul import Left, multiply
 from convolva.kernels.memory import Address, room, table, zeros
-from convolva.kernels.packing import Panels, Width, pack_columns, panels, words
+from convolva.kernels.packing import Count, Panels, Width, pack_columns, panels, words
 from convolva.kernels.patches import Grid, Patch, move_patches
 from convolva.kernels.program import Schedule, ceil_div
 from convolva.kernels.routine import routine
@@ -34,7 +34,7 @@ def _add_product(
     out: Rows,
     fresh: Value,
     soon: Pointer,
-    then: Pointer | None = None,
+    then: Pointer,
 ) -> None:
     """out += a' @ b, or out = a' @ b if `fresh`. Both were packed as panels."""
     for row, rows in e.blocks(a.columns, e.isa.panel):
@@ -45,8 +45,8 @@ def _add_product(
         )
 
 
-def _packed_size(columns: Value | int, terms: Value | int, paired: bool) -> Value | int:
-    return line_pitch(words(terms, paired) * ((columns + 15) & -16))  # type: ignore[type-var]
+def _packed_size(columns: Count, terms: Count, paired: bool) -> Count:
+    return line_pitch(words(terms, paired) * ((columns + 15) & -16))
 
 
 @routine
@@ -90,7 +90,7 @@ def correlate_patches(
         first = first_pixel + start
         patches = x.rows.at(first)
         if patch:
-            patches = Rows(b.data + _packed_size(terms, rows, paired), e.value(line_pitch(terms)))
+            patches = Rows(b.data + _packed_size(terms, rows, paired), line_pitch(terms))
             move_patches(patch, False)(
                 e, image=x, grid=Grid(dy.height, dy.width), first=first, count=rows, matrix=patches
             )
@@ -145,48 +145,55 @@ def correlate_tiles(
     stage = Planes(e.scratch, e.isa.panel, line_pitch(block * e.isa.panel))
     totals = Planes(stage.at(0, tiling.planes), line_pitch(channels), line_pitch(span * line_pitch(channels)))
 
+    x, dy = x.from_channel(group * channels), dy.from_channel(group * filters + first_filter)
+
     def pack(
         matrix: Matrix,
         image: Pixels,
-        padding: tuple[Value | int, ...],
-        last: Width,
+        padding: tuple[Index, Index],
         tiles: Tiles,
-        to: Callable[[Value], Panels],
+        target: Panels,
+        step: Value,
+        last: Width,
     ) -> None:
-        columns = to(e.value(0)).columns
-        for first, width in panels(e, columns, last):
+        """Transform tiles and pack them as panels, with each plane `step` words after the one before."""
+        for first, width in panels(e, target.columns, last):
+            columns = e.min(target.columns - first, e.isa.panel)
             to_planes(matrix, tiling.outputs, width.ragged)(
                 e,
                 image=image.from_channel(first),
                 top=padding[0],
                 left=padding[1],
-                channels=e.min(columns - first, e.isa.panel),
+                channels=columns,
                 tiles=tiles,
                 planes=stage,
                 zeros=zeros,
             )
             for p in e.range(tiling.planes):
-                target = to(p).vector(first, paired)
-                pack_columns(paired, width)(
-                    e, source=stage.plane(p), terms=tiles.count, columns=columns - first, target=target
-                )
+                lines = target.moved(p * step).vector(first, paired)
+                pack_columns(paired, width)(e, source=stage.plane(p), terms=tiles.length, columns=columns, target=lines)
 
     for start, rows in e.blocks(count, block):
-        tiles, a_size = Tiles(first_tile + start, rows, down, across), _packed_size(span, rows, paired)
-        packed = Planes(totals.at(0, tiling.planes), a_size, a_size + _packed_size(channels, rows, paired))
-
-        def a(plane: Value, packed: Planes = packed, rows: Value = rows) -> Panels:
-            return Panels(packed.at(0, plane), rows, span)
-
-        def b(plane: Value, packed: Planes = packed, rows: Value = rows) -> Panels:
-            return Panels(packed.at(1, plane), rows, channels)
-
-        pack(tiling.bt, x.from_channel(group * channels), (top, left), last_channels, tiles, b)
-        pack(tiling.a, dy.from_channel(group * filters + first_filter), (0, 0), last_filters, tiles, a)
+        tiles, a = Tiles(first_tile + start, rows, down, across), Panels(totals.at(0, tiling.planes), rows, span)
+        b = Panels(a.data + _packed_size(span, rows, paired), rows, channels)
+        step = _packed_size(span, rows, paired) + _packed_size(channels, rows, paired)
+        pack(tiling.bt, x, (top, left), tiles, b, step, last_channels)
+        pack(tiling.a, dy, (0, 0), tiles, a, step, last_filters)
         ahead = Progress(tiles.first + rows, block, down * across)
         soon = lookahead(e, span, channels, tiling.planes, ahead.span(x, tiling.side), ahead.span(dy, tiling.outputs))
         for p in e.range(tiling.planes):
-            _add_product(e, paired, last_channels, a(p), b(p), totals.plane(p), start.equals(0), soon, a(p + 1).data)
+            left_operand, right_operand = a.moved(p * step), b.moved(p * step)
+            _add_product(
+                e,
+                paired,
+                last_channels,
+                left_operand,
+                right_operand,
+                totals.plane(p),
+                start.equals(0),
+                soon,
+                left_operand.data + step,
+            )
 
     out = sums + ((part * groups + group) * filters + first_filter) * tiling.taps**2 * channels
     to_taps(tiling, last_channels.ragged)(e, planes=totals, filters=span, channels=channels, out=out)
@@ -248,7 +255,7 @@ def weight_gradient(
     parts, size = ceil_div(total, share), dw.groups * filters * len(offsets)
     in_place = parts == 1 and is_consecutive(offsets)
     sums = dw.data.require(size) if in_place else room(parts * size)
-    shared = {
+    shared: dict[str, Any] = {
         "x": x,
         "dy": dy,
         "sums": sums,

@@ -140,13 +140,13 @@ class _Reading(NamedTuple):
     group_step: Value
     columns: Pointer  # the offset of each
     runs: Pointer  # rows that follow each other in memory: the first one's offset, their number, and their indices
-    count: Value  # of runs
+    run_count: Value
     gain: Pointer
 
     def fetch(self, e: Emitter, consecutive: bool, group: Value, strip: Strip) -> None:
         """Copy a register's worth of columns to the scratch, a row after another."""
         start, step = self.data + group * self.group_step, 2 + (1 if consecutive else e.lanes)
-        for run in e.range(self.count):
+        for run in e.range(self.run_count):
             entry = self.runs.of(I32) + run * step
             if consecutive:
                 (start + entry[0] + strip.start + _AHEAD).prefetch()
@@ -179,7 +179,7 @@ def _reading(s: Schedule, filters: Filters, row_axes: str, column_axes: str, gai
         group_step=filters.strides[0],
         columns=table(columns),
         runs=constant(runs),
-        count=len(runs),
+        run_count=len(runs),
         gain=gain,
         consecutive=consecutive,
         tasks=filters.groups * ceil_div(len(columns), s.isa.lanes),

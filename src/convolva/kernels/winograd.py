@@ -13,7 +13,7 @@ from convolva.kernels.images import Image, Pixels, Rows, Window, raster, table_s
 from convolva.kernels.lookahead import Progress, lookahead
 from convolva.kernels.matmul import Left, multiply
 from convolva.kernels.memory import zeros
-from convolva.kernels.packing import Width, known_length, quantise, words
+from convolva.kernels.packing import Count, Width, known_length, quantise, words
 from convolva.kernels.program import Pieces, Schedule
 from convolva.kernels.routine import routine
 from convolva.kernels.toom_cook import Matrix, Tiling, sandwich, transposed
@@ -24,12 +24,12 @@ class Tiles(NamedTuple):
     """A run of tiles, out of a grid on each image."""
 
     first: Value
-    count: Value
+    length: Value
     down: Value
     across: Value
 
     def each(self) -> Iterator[tuple[Value, ...]]:
-        return raster(self.first.e, self.first, self.count, self.down, self.across)
+        return raster(self.first.e, self.first, self.length, self.down, self.across)
 
 
 class Planes(NamedTuple):
@@ -130,7 +130,7 @@ def from_planes(
                     targets.pixel(i, j)[c] = activation(value + extra.pixel(i, j)[c] if extra else value)
 
 
-def line_pitch(count: Index) -> Index:
+def line_pitch(count: Count) -> Count:
     """Whole cache lines, and an odd number of them, which keeps the planes out of each other's cache sets."""
     return (count + 15) & -16 | 16
 
@@ -164,7 +164,7 @@ def convolve_tiles(
     rest, group = divmod(e.task, w.groups)
     span_index, block_index = divmod(rest, blocks.pieces)
     tiles = Tiles(*blocks.piece(block_index), down, across)
-    (first_column, span), block, sweep = spans.piece(span_index), tiles.count, e.isa.panel
+    (first_column, span), block, sweep = spans.piece(span_index), tiles.length, e.isa.panel
 
     line = words(w.terms, True) if paired else line_pitch(w.terms)
     inputs = Planes(e.scratch, line, line_pitch(block * line))
@@ -178,17 +178,17 @@ def convolve_tiles(
         )
 
     if paired:
-        stage = Rows(free, e.value(line_pitch(w.terms)))
-        for t in e.range(tiles.count):
-            transform(tiles._replace(first=tiles.first + t, count=e.value(1)), Planes(stage.data, 0, stage.pitch))
+        stage = Rows(free, line_pitch(w.terms))
+        for t in e.range(tiles.length):
+            transform(tiles._replace(first=tiles.first + t, length=e.value(1)), Planes(stage.data, 0, stage.pitch))
             target = Rows(inputs.at(t, 0), e.value(inputs.plane_step))
             quantise(e, known, stage, tiling.planes, w.terms, w.balance + group * w.terms, target)
     else:
         transform(tiles, inputs)
 
-    ahead = Progress(tiles.first + tiles.count, block, down * across)
-    spans = ahead.span(x, tiling.side), ahead.span(addend, tiling.outputs)
-    soon = lookahead(e, tiles.count, w.columns, w.groups * tiling.planes, *spans)
+    ahead = Progress(tiles.first + tiles.length, block, down * across)
+    coming = ahead.span(x, tiling.side), ahead.span(addend, tiling.outputs)
+    soon = lookahead(e, tiles.length, w.columns, w.groups * tiling.planes, *coming)
     for start, columns in e.blocks(span, sweep):
         column, matrix = first_column + start, group * tiling.planes
         following = w.panels(matrix, paired, e.select(start + sweep < span, column + sweep, first_column)).data
@@ -196,7 +196,7 @@ def convolve_tiles(
             b = w.panels(matrix + p, paired, column, columns)
             then = (b.data + w.matrix).otherwise(following, p + 1 < tiling.planes)
             multiply(
-                e, paired, last, Left(inputs.at(0, p), line), b, tiles.count, products.plane(p), then=then, soon=soon
+                e, paired, last, Left(inputs.at(0, p), line), b, tiles.length, products.plane(p), then=then, soon=soon
             )
         channel = group * w.columns + column
         from_planes(tiling, last.ragged, activation, adds, pools)(
