@@ -18,7 +18,11 @@ from convolva import tasks
 def resized(path, resize):
     """The metadata's steps. Also gives the way back to the original's pixels."""
     picture, size = Image.open(path).convert("RGB"), np.array([resize["width"], resize["height"]])
-    inner = size if resize["fit"] == "stretch" else (picture.size * (size / picture.size).min() + 0.5).astype(int)
+    inner = (
+        size
+        if resize["fit"] == "stretch"
+        else (np.multiply(picture.size, (size / picture.size).min()) + 0.5).astype(int)
+    )
     corner, canvas = (size - inner) // 2, Image.new("RGB", tuple(size), (resize["padding"],) * 3)
     canvas.paste(picture.resize(tuple(inner), Image.Resampling.BILINEAR), tuple(corner))
 

@@ -151,11 +151,10 @@ def _describe(proto: onnx.ModelProto, decoder: Decoder) -> None:
 @contextmanager
 def _quietly() -> Iterator[None]:
     """The exporter's warnings are about its own workings, and the check says whether it worked."""
-    logger = logging.getLogger("torch.onnx")
-    level = logger.level
-    logger.setLevel(logging.ERROR)
+    before = logging.root.manager.disable
+    logging.disable(max(before, logging.WARNING))
     try:
         with warnings.catch_warnings(action="ignore"):
             yield
     finally:
-        logger.setLevel(level)
+        logging.disable(before)

@@ -70,6 +70,7 @@ def finish(
     folder.write(out, config, weights, files)
     seen = len(scored.indices) if scored.evaluation.split == "train" else 0
     write_report(out / folder.REPORT, model, scored, pictures.findings, seen)
+    model.warm_up()
     if len(outcome.history) > 1:
         say(f"Kept epoch {outcome.best.number}, the best by validation")
     say("\n".join(evaluation.headline() for evaluation in evaluations))

@@ -26,7 +26,7 @@ def write_report(path: Path, model: Model, scored: Scored, findings: Sequence[Fi
     network, layers = model.build(), []
     with suppress(InputError):  # a network that cannot be traced has a report without the table of its layers
         layers = summary(network, model.config.shape).rows()
-    write_together({path: report_page(evidence, network, model.warm_up(), layers)})
+    write_together({path: report_page(evidence, network, layers)})
 
 
 def _past(model: Model) -> Past | None:

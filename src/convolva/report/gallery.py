@@ -49,8 +49,9 @@ class Gallery:
         return [self._answered(row) for row in self.typical]
 
     def explained(self, explainer: Explainer) -> list[Figure]:
-        indices, figures = self._scored.indices[self.typical], []
-        for row, index, heat in zip(self.typical, indices, explainer.heat(self._store.take(indices)), strict=True):
+        figures = []
+        for row, index in zip(self.typical, self._scored.indices[self.typical], strict=True):
+            (heat,) = explainer.heat(self._store.take([index]))  # one at a time, because large inputs fill memory
             picture = overlay(self._picture(index), heat, self._store.placements[index])
             result = self._scored.predictions.result(row)
             figures.append(Figure(self._sketch(index, picture), result.image, self._about(row, result.describe())))

@@ -22,22 +22,25 @@ from convolva.report.verdict import SPLITS, judge
 from convolva.tasks import TASKS
 
 if TYPE_CHECKING:
+    from torch import nn
+
     from convolva.data.records import Finding
     from convolva.tasks.network import TaskNetwork
 
-# For a dozen pictures, compiling the early stages would take longer than it saves.
+# For a dozen pictures, compiling kernels would take longer than it saves.
 _PYTORCH = Backend("torch-cpu", "float32")
 
 
-def report_page(evidence: Evidence, network: TaskNetwork, forward: Forward, layers: Sequence[Sequence[str]]) -> bytes:
-    """`network` is a copy in eval mode of what `forward` runs, and `layers` are the rows of its summary."""
+def report_page(evidence: Evidence, network: TaskNetwork, layers: Sequence[Sequence[str]]) -> bytes:
+    """`network` is in eval mode, and `layers` are the rows of its summary."""
     config, evaluation, scored = evidence.config, evidence.evaluation, evidence.scored
     gallery, explained = Gallery(evidence), []
+
+    def prepare(part: nn.Module) -> Forward:
+        return _PYTORCH.forward(lambda: part, config)
+
     with suppress(NoHeatMap):
-        explainer = Explainer(
-            scored.predictions.decoder, forward, lambda: network, lambda early: _PYTORCH.forward(lambda: early, config)
-        )
-        explained = gallery.explained(explainer)
+        explained = gallery.explained(Explainer(scored.predictions.decoder, prepare(network), lambda: network, prepare))
     example = gallery.typical[0]
     inputs = _PYTORCH.normalise(scored.store.take([scored.indices[example]]), config)
     findings: dict[str, list[Finding]] = defaultdict(list)
