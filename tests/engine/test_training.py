@@ -111,6 +111,11 @@ def test_an_unused_output_gives_no_gradient():
     assert two_heads.b.weight.grad is None
 
 
+def test_a_branch_that_is_thrown_away_still_moves_its_statistics():
+    parts = {"kept": nn.Conv2d(3, 4, 1), "lost": nn.Sequential(nn.Conv2d(3, 4, 1), nn.BatchNorm2d(4))}
+    check_training(Function(lambda m, x: (m.lost(x), m.kept(x))[1], **parts), batch())
+
+
 def test_dropout_and_computed_weights():
     layers = nn.utils.parametrizations.weight_norm(nn.Conv2d(3, 8, 3)), nn.Flatten(), nn.Dropout(), nn.Linear(1152, 2)
     same_gradients(nn.Sequential(*layers), lambda module: module(batch()).square().sum().backward())

@@ -79,6 +79,7 @@ OUTSIDE = torch.ones(1)
         lambda m, x: x * OUTSIDE,
         lambda m, x: Reverse.apply(x),
         lambda m, x: (x.register_hook(print), x)[1],
+        lambda m, x: x.as_strided((4, 4), (4, 1)),
         write_through_a_view,
     ],
 )

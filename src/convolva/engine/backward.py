@@ -28,7 +28,7 @@ class Backward:
 
     def run(self, records: Sequence[Record]) -> None:
         for record in reversed(records):
-            if record.layer.output in self.differentiable:
+            if record.layer.output in self.gradients:
                 self._layer(record, self.gradients[record.layer.output])
 
     def _target(self, node: Node | None, role: int) -> Address | None:

@@ -57,7 +57,7 @@ class Plan:
     @classmethod
     def cached(cls, key: str, build: Callable[[], nn.Module], shape: Shape, precision: str = "fast") -> Plan:
         """`key` names the content of the module, which is built only if this user has no plan of it."""
-        key = repr((key, tuple(shape), _version()))
+        key = repr((key, tuple(shape), _version(), isa.supported()))
         if stored := PLANS.get(key):
             return cls(shape, Native.from_bytes(stored, check_precision(precision)))
         plan = cls.of(build(), shape, precision)

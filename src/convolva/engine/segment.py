@@ -91,7 +91,7 @@ class Segment:
 
             backward = Backward(s, set(differentiable), given, target)
             backward.run(forward.records)
-            for node in (node for node in run.inputs if node in differentiable):
+            for node in (node for node in run.inputs if node in backward.gradients):
                 gradient = Image(target(node), *images[node].shape, images[node].channels)
                 pointwise.apply(s, Formula(backward.gradients[node]), gradient)
                 n, h, w, c = gradient.shape

@@ -227,9 +227,12 @@ class Tracer(TorchFunctionMode):
             )
             return tensors[0]
 
+        retypes = name == "view" and isinstance(args[-1], torch.dtype)
+        if retypes or name in ("as_strided", "view_as_complex", "storage_offset"):
+            raise Untraceable(f"its call of {name} depends on how a tensor lies in memory")
         twins = [_twin(x) for x in tensors]
         # Real tensors will arrive channels-last, and not every view of those is possible.
-        function = Tensor.reshape if function is Tensor.view and not isinstance(args[-1], torch.dtype) else function
+        function = {Tensor.view: Tensor.reshape, Tensor.view_as: Tensor.reshape_as}.get(function, function)
         result = _replay(function, template, structure, False, *twins)
         written = [x._version > 0 for x in twins]
         results = [leaf for leaf in pytree.tree_leaves(result) if isinstance(leaf, Tensor)]

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from convolva.kernels.activations import Activation
-from convolva.kernels.direct import Epilogue, splits_columns
+from convolva.kernels.direct import Epilogue, split
 from convolva.kernels.emit import I32, I64, PTR, Emitter, Index, Pointer, Strip, Value
 from convolva.kernels.images import Image, Pixels, Rows, Window, raster, table_size
 from convolva.kernels.memory import Address, constant, room, table, zeros
@@ -226,8 +226,8 @@ def convolve(
     stencil, blank = Stencil.of(window, y.width, transposed), zeros(y.channels)
     total = _count_runs(stencil, y)
     runs, spans = s.streaming_cut(total, stencil.run * y.channels * group), Cut(y.channels, 1, 1)
-    if splits_columns(s, y.pixels, y.channels):  # as the products on either side do
-        runs, spans = Cut(total, 1, 1), s.cut(y.channels, y.channels, s.isa.panel)
+    if y.pixels <= y.channels:  # threads then keep to the channels that they have in the products on either side
+        runs, spans = split(s, total, y.channels, total, unit=1)
     s.add(
         slide(stencil, group, s.isa.ragged(y.channels), epilogue.activation, epilogue.addend is not None),
         tasks=runs.pieces * spans.pieces,

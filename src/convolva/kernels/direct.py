@@ -95,20 +95,21 @@ def convolve(
     multiply(e, paired, last, a, b, count, out, bias, extra, activation, b.data, soon)
 
 
-def splits_columns(s: Schedule, rows: int, columns: int) -> bool:
-    """With few rows, threads share out the columns instead, so that each weight is read once."""
-    return columns >= s.threads * s.isa.panel and rows <= columns
+def split(s: Schedule, rows: int, columns: int, most: int, unit: int = ROWS) -> tuple[Cut, Cut]:
+    """Blocks of at `most` rows, and spans of columns, for the tasks.
 
-
-def split(s: Schedule, rows: int, most: int, w: Packed) -> tuple[Cut, Cut]:
-    """Rows and columns for each task."""
-    if w.groups == 1 and rows <= most and splits_columns(s, rows, w.columns):
-        return Cut(rows, 1, 1), s.cut(w.columns, w.columns, s.isa.panel)
-    return s.cut(rows, most, ROWS), Cut(w.columns, 1, 1)
+    With few rows the threads share out the columns first, so that each weight is read once.
+    """
+    few = rows <= min(most, columns) and columns >= 2 * s.isa.panel
+    blocks = s.cut(rows, most, unit)
+    spans = min(s.threads if few else s.threads // blocks.pieces, columns // s.isa.panel) or 1
+    if few:
+        blocks = Cut(rows, min(s.threads // spans, blocks.pieces), unit)
+    return blocks, Cut(columns, spans, s.isa.panel)
 
 
 def forward(s: Schedule, x: Image, w: Packed, y: Image, window: Window, paired: bool, epilogue: Epilogue) -> None:
-    blocks, spans = split(s, y.pixels, max(48, min(204, CACHE_WORDS // words(w.terms, paired))), w)
+    blocks, spans = split(s, y.pixels, w.columns, max(48, min(204, CACHE_WORDS // words(w.terms, paired))))
     patch = Patch.of(x, window, x.channels // w.groups)
     s.add(
         convolve(paired, known_length(w.terms, paired), patch, Width.last(w.columns, s.isa), epilogue.activation),

@@ -217,7 +217,7 @@ def forward(
     down, across = tiling.grid(*window.output(x.height, x.width))
     total, size = x.batch * down * across, w.matrix * tiling.planes
     # Weights that stay in cache leave room for few tiles. Those that do not need many to pay for reading them.
-    blocks, spans = split(s, total, 18 if size <= CACHE_WORDS else 66, w)
+    blocks, spans = split(s, total, w.columns, 18 if size <= CACHE_WORDS else 66)
     block, sweep, blank = blocks.longest, s.isa.panel, zeros(max(w.terms, y.channels))
     pitches = line_pitch(block * line_pitch(w.terms)) + line_pitch(block * sweep) + line_pitch(max(w.terms, sweep))
     last, adds = Width.last(w.columns, s.isa), epilogue.addend is not None
