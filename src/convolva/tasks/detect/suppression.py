@@ -13,7 +13,7 @@ import numpy as np
 from convolva.tasks.decoder import Array
 from convolva.tasks.spatial.boxes import iou
 
-FLOOR = 0.01  # a box that scores less is no object at any threshold
+FLOOR = 0.05  # a box that scores less is no object at any threshold; a focal loss leaves the background just below it
 CANDIDATES = 10  # cells that are considered, for each object that may be reported
 AGREEMENT = 0.7  # the IoU with a box that stays from which another has a vote on its edges
 
@@ -27,10 +27,12 @@ def suppress(xp: ModuleType, boxes: Array, scores: Array, classes: Array, overla
     return form(boxes, scores, classes, overlap, candidates, min(limit, candidates))
 
 
-def _vote(xp: ModuleType, kept: Array, kept_classes: Array, boxes: Array, scores: Array, classes: Array) -> Array:
-    """Each kept box as the mean of the boxes that agree with it, which errs less than any one of them."""
-    agree = iou(xp, kept[..., :, None, :], boxes[..., None, :, :]) > AGREEMENT
-    weights = (agree & (kept_classes[..., :, None] == classes[..., None, :])) * (scores * scores)[..., None, :]
+def _vote(overlaps: Array, boxes: Array, scores: Array) -> Array:
+    """Each kept box as the mean of the boxes that agree with it, which errs less than any one of them.
+
+    `overlaps` (..., kept, boxes) is their IoU, and 0 between classes.
+    """
+    weights = (overlaps > AGREEMENT) * (scores * scores)[..., None, :]
     return weights @ boxes / (weights.sum(-1)[..., None] + 1e-12)
 
 
@@ -40,21 +42,24 @@ def _in_numpy(boxes: Array, scores: Array, classes: Array, overlap: float, candi
         cells = np.flatnonzero(score >= FLOOR)
         cells = cells[np.argsort(-score[cells], kind="stable")[:candidates]]
         box, score, label = boxes[picture, cells], score[cells], classes[picture, cells]
-        rows = _greedy(box, label, overlap, limit)
-        kept_boxes[picture, : len(rows)] = _vote(np, box[rows], label[rows], box, score, label)
+        rows, overlaps = _greedy(box, label, overlap, limit)
+        kept_boxes[picture, : len(rows)] = _vote(overlaps, box, score)
         kept_scores[picture, : len(rows)], kept_classes[picture, : len(rows)] = score[rows], label[rows]
     return kept_boxes, kept_scores, kept_classes
 
 
-def _greedy(boxes: np.ndarray, classes: np.ndarray, overlap: float, limit: int) -> list[int]:
-    """The rows that stay, of boxes that come best first."""
-    standing = np.ones(len(boxes), bool)
+def _greedy(boxes: np.ndarray, classes: np.ndarray, overlap: float, limit: int) -> tuple[list[int], np.ndarray]:
+    """The rows that stay, of boxes that come best first, and their overlaps with all the boxes of their class."""
+    boxes = np.asfortranarray(boxes)  # each edge in one run of memory, which NumPy reads several times faster
+    standing, overlaps = np.ones(len(boxes), bool), np.empty((min(limit, len(boxes)), len(boxes)), np.float32)
     kept: list[int] = []
-    for row in range(len(boxes)):
-        if standing[row] and len(kept) < limit:
-            kept.append(row)
-            standing[row:] &= (iou(np, boxes[row], boxes[row:]) <= overlap) | (classes[row:] != classes[row])
-    return kept
+    while standing.any() and len(kept) < limit:
+        row = int(standing.argmax())
+        overlaps[len(kept)] = iou(np, boxes[row], boxes) * (classes == classes[row])
+        standing &= overlaps[len(kept)] <= overlap
+        standing[row] = False
+        kept.append(row)
+    return kept, overlaps[: len(kept)]
 
 
 def _in_torch(boxes: Array, scores: Array, classes: Array, overlap: float, candidates: int, limit: int) -> Kept:
@@ -76,4 +81,5 @@ def _in_torch(boxes: Array, scores: Array, classes: Array, overlap: float, candi
     best, rows = (scores * stays).topk(limit)
     kept, kept_classes = boxes.gather(1, rows[..., None].expand(-1, -1, 4)), classes.gather(1, rows)
     used = best > 0
-    return _vote(torch, kept, kept_classes, boxes, scores, classes) * used[..., None], best, kept_classes * used
+    overlaps = iou(torch, kept[:, :, None], boxes[:, None]) * (kept_classes[:, :, None] == classes[:, None])
+    return _vote(overlaps, boxes, scores) * used[..., None], best, kept_classes * used

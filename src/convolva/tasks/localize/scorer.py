@@ -78,6 +78,9 @@ class LocalizeScorer(Scorer):
             notes=notes,
         )
 
+    def noise(self, headline: float, count: int) -> float:
+        return 0.1 / count**0.5  # a picture's IoU moves by about a tenth between epochs
+
     def claims(self, predictions: Predictions, samples: Sequence[Sample]) -> Claims:
         present = np.array([the_object(sample) is not None for sample in samples])
         judged = present | np.array([not sample.boxes for sample in samples])

@@ -61,7 +61,7 @@ def area(boxes: Array) -> Array:
 def intersection(xp: ModuleType, first: Array, second: Array) -> Array:
     width = xp.minimum(first[..., 2], second[..., 2]) - xp.maximum(first[..., 0], second[..., 0])
     height = xp.minimum(first[..., 3], second[..., 3]) - xp.maximum(first[..., 1], second[..., 1])
-    return xp.clip(width, 0, None) * xp.clip(height, 0, None)
+    return width * height * ((width > 0) & (height > 0))
 
 
 def iou(xp: ModuleType, first: Array, second: Array) -> Array:
