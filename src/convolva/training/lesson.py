@@ -48,7 +48,7 @@ class Lesson:
         store, learner = self.pictures.store, self.learner
         digest = hashlib.sha256(repr((learner.config, replace(learner.recipe, reasons={}))).encode())
         for split in (self.pictures.train, self.pictures.val):
-            digest.update(split.astype(np.int64))
+            digest.update(split.astype(np.int64).tobytes())
         for sample, placement in zip(store.samples, store.placements, strict=True):
             digest.update(
                 repr((sample.labels, sample.boxes, sample.points, placement.width, placement.height)).encode()

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import gc
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from importlib import import_module
 
 import torch
 from torch import distributed, nn
@@ -59,10 +61,13 @@ def assembled() -> Iterator[Team]:
         return
     ours = not distributed.is_initialized()
     if ours:
+        # Whatever still holds the group at the end keeps its threads alive, and they abort Python as it exits. The
+        # optimiser imports this module, whose default arguments would hold it.
+        import_module("torch.distributed.nn")
         distributed.init_process_group("gloo")
     try:
         yield Team(distributed.get_rank(), distributed.get_world_size())
-        distributed.barrier()  # a thread of gloo's that still holds a tensor when Python exits would abort it
     finally:
         if ours:
+            gc.collect()  # the wrapped network holds it too
             distributed.destroy_process_group()

@@ -29,6 +29,11 @@ def judged(scores, labels, multi_label=False):
     return ClassifyScorer(configured(multi_label)), predictions, samples
 
 
+def counted(evaluation):
+    """The metrics that count right answers. Calibration has tests of its own."""
+    return {name: value for name, value in evaluation.metrics.items() if name != "calibration_error"}
+
+
 @pytest.mark.filterwarnings("ignore::UserWarning")
 @given(st.integers(0, 9999), st.integers(1, 60))
 def test_one_class_agrees_with_scikit_learn(seed, count):
@@ -37,7 +42,7 @@ def test_one_class_agrees_with_scikit_learn(seed, count):
     scores = special.softmax(rng.normal(size=(count, 7)) + np.eye(7)[truth], 1)
     scorer, *inputs = judged(scores, [NAMES[index] for index in truth])
     evaluation, chosen = scorer.evaluate(*inputs), scores.argmax(1)
-    assert evaluation.metrics == pytest.approx(
+    assert counted(evaluation) == pytest.approx(
         {
             "accuracy": metrics.accuracy_score(truth, chosen),
             "top5": metrics.top_k_accuracy_score(truth, scores, k=5, labels=range(7)),
@@ -59,7 +64,7 @@ def test_several_labels_agree_with_scikit_learn(seed, count):
     truth = np.vstack([np.ones(7, bool), rng.random((count, 7)) < 0.3])
     scores = (rng.random(truth.shape) * 0.7 + truth * 0.3).round(1)  # with ties
     scorer, *inputs = judged(scores, [np.array(NAMES)[row].tolist() for row in truth], multi_label=True)
-    assert scorer.evaluate(*inputs).metrics == pytest.approx(
+    assert counted(scorer.evaluate(*inputs)) == pytest.approx(
         {
             "mAP": metrics.average_precision_score(truth, scores),
             "f1": metrics.f1_score(truth, scores >= 0.5, average="micro"),
@@ -76,7 +81,7 @@ def test_the_threshold_follows_the_validation_scores():
 def test_an_unknown_class_counts_as_wrong():
     scorer, *inputs = judged(np.eye(7)[[6, 6]], ["g", "z"])
     evaluation = scorer.evaluate(*inputs)
-    assert evaluation.metrics == {"accuracy": 0.5, "top5": 0.5, "balanced_accuracy": 0.5}
+    assert counted(evaluation) == {"accuracy": 0.5, "top5": 0.5, "balanced_accuracy": 0.5}
     assert "z" in evaluation.notes[0]
 
 
