@@ -20,10 +20,10 @@ PRETRAINED = {
 
 
 def define(name):
-    """torchvision's definition, `timm:NAME`, or our LeNet."""
+    """torchvision's definition, `timm:NAME`, or our LeNet or a line of layers for 28x28 grey pictures."""
     torch.manual_seed(0)
-    if name == "lenet":
-        return nets.create(name)
+    if name == "lenet" or "," in name:
+        return nets.create(name, classes=10, channels=1, size=28)
     if name.startswith("timm:"):
         import timm
 

@@ -72,7 +72,7 @@ def main():
     rate, stamps = ticks_per_ms(), instrument()
     for name in options.networks:
         fast = convolva.accelerate(define(name).train(options.train), options.precision)
-        x = torch.randn(options.batch, 1 if name == "lenet" else 3, options.size, options.size)
+        x = torch.randn(options.batch, next(fast.parameters()).shape[1], options.size, options.size)
         samples = []
 
         def call(fast=fast, x=x):

@@ -60,6 +60,15 @@ class Ranges:
             np.searchsorted(self.stops, each, "right"), np.searchsorted(self.starts, each, "right"), self.weights
         )
 
+    def tile(self, inputs: int, length: int) -> bool:
+        """Whether the ranges all have this length, and cover each input once."""
+        edges = np.arange(len(self.starts) + 1) * length
+        return (
+            int(edges[-1]) == inputs
+            and np.array_equal(self.starts, edges[:-1])
+            and np.array_equal(self.stops, edges[1:])
+        )
+
     def tables(self, inputs: int, outputs: int) -> _Tables:
         if len(self.starts) != outputs or self.starts.min() < 0 or self.stops.max() > inputs:
             raise ValueError("these ranges do not fit the images")
@@ -172,6 +181,7 @@ def average_gradient(s: Schedule, dy: Image, dx: Image, down: Ranges, across: Ra
 def route_to_maxima(
     e: Emitter,
     longest: int,
+    tiled: bool,
     *,
     x: Pixels,
     y: Pixels,
@@ -181,11 +191,14 @@ def route_to_maxima(
     across: _Axis,
     channels: Value,
 ) -> None:
-    """A task is an image. Each gradient goes to the first pixel that reached its maximum, as in PyTorch."""
+    """A task is an image. Each gradient goes to the first pixel that reached its maximum, as in PyTorch.
+
+    Where the windows are `tiled`, each pixel is in exactly one, and is simply written.
+    """
     n, cleared = e.task, e.variable(0)
 
     def clear(stop: Value) -> None:  # just ahead of their use, so that the rows are still in cache
-        for pixel in e.range(cleared.value * dx.width, stop * dx.width):
+        for pixel in () if tiled else e.range(cleared.value * dx.width, stop * dx.width):
             for c in e.strips(channels):
                 dx.pixel(n, 0, pixel)[c] = 0.0
         cleared.value = stop
@@ -203,7 +216,8 @@ def route_to_maxima(
                         for c, peak, gradient in zip(strips, peaks, waiting, strict=True):
                             value = x.pixel(n, i, j)[c]
                             hit = value.equals(peak) | value.differs(value)
-                            dx.pixel(n, i, j)[c] += e.select(hit, gradient.value, 0.0)
+                            share = e.select(hit, gradient.value, 0.0)
+                            dx.pixel(n, i, j)[c] = share if tiled else share + dx.pixel(n, i, j)[c]
                             gradient.value = e.select(hit, 0.0, gradient.value)
     clear(dx.height)
 
@@ -211,8 +225,9 @@ def route_to_maxima(
 def maximum_gradient(s: Schedule, x: Image, y: Image, dy: Image, dx: Image, down: Ranges, across: Ranges) -> None:
     require_shape(x.shape, dx)
     require_shape(y.shape, dy)
+    longest = _unrolled(down, across)
     s.add(
-        route_to_maxima(_unrolled(down, across)),
+        route_to_maxima(longest, down.tile(x.height, longest) and across.tile(x.width, longest)),
         x.batch,
         x=x,
         y=y,

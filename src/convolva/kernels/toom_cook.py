@@ -7,7 +7,7 @@ takes (m + r - 1)^2 multiplications for m^2 outputs, where sliding the window ta
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache
 from math import prod
@@ -103,7 +103,10 @@ def _apply(matrix: Matrix, vectors: Sequence[Value]) -> list[Value]:
     return [*results, _combination(matrix[-1], vectors)]
 
 
-def sandwich(matrix: Matrix, square: Sequence[Sequence[Value]]) -> list[list[Value]]:
-    """matrix @ square @ matrix'."""
-    half = zip(*(_apply(matrix, column) for column in zip(*square, strict=True)), strict=True)
-    return [_apply(matrix, row) for row in half]
+def sandwich(matrix: Matrix, columns: Iterable[Sequence[Value]]) -> Iterator[list[Value]]:
+    """The rows of matrix @ square @ matrix', from the columns of the square.
+
+    Both come one at a time, so that loads and stores fall between the arithmetic and few registers spill.
+    """
+    for row in zip(*(_apply(matrix, column) for column in columns), strict=True):
+        yield _apply(matrix, row)

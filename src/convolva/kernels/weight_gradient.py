@@ -20,7 +20,7 @@ from convolva.kernels.packing import Count, Panels, Width, pack_columns, panels,
 from convolva.kernels.patches import Grid, Patch, move_patches
 from convolva.kernels.program import Schedule, ceil_div
 from convolva.kernels.routine import routine
-from convolva.kernels.toom_cook import Matrix, Tiling, sandwich, transposed
+from convolva.kernels.toom_cook import Matrix, Tiling, transposed
 from convolva.kernels.weights import Filters, is_consecutive
 from convolva.kernels.winograd import Planes, Tiles, line_pitch, to_planes
 
@@ -107,10 +107,7 @@ def to_taps(
 ) -> None:
     for row in e.range(filters):
         for c in e.strips(channels, ragged):
-            here = planes._replace(data=planes.data + c.start)
-            products = [place[e.strip()] for place in here.each_plane(row, tiling.planes)]
-            square = [products[j :: tiling.side] for j in range(tiling.side)]
-            for x, column in enumerate(sandwich(transposed(tiling.g), square)):
+            for x, column in enumerate(planes.transformed(transposed(tiling.g), row, c)):
                 for y, value in enumerate(column):
                     (out + (row * tiling.taps**2 + y * tiling.taps + x) * channels)[c] = value
 

@@ -205,7 +205,7 @@ def pack_weights(
             if paired:
                 balance = target.balance[group * target.terms + first + k]
                 factor = factor * e.select(balance < 1e-37, 0.0, 1.0 / balance)
-            square = [[taps.row(y * side + x)[e.strip()] * factor for x in range(side)] for y in range(side)]
+            square = [[taps.row(y * side + x)[e.strip()] * factor for y in range(side)] for x in range(side)]
             for plane, value in enumerate(v for row in (sandwich(tiling.g, square) if tiling else square) for v in row):
                 stage.row(plane)[e.strip(k * e.lanes)] = value
         for p in e.range(planes):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from functools import reduce
+from itertools import chain
 from typing import NamedTuple
 
 from convolva.kernels.activations import Activation
@@ -45,12 +46,17 @@ class Planes(NamedTuple):
     def plane(self, index: Value) -> Rows:
         return Rows(self.at(0, index), index.e.value(self.tile_step))
 
-    def each_plane(self, tile: Value, count: int) -> Iterator[Pointer]:
+    def each_plane(self, tile: Value, c: Strip) -> Iterator[Pointer]:
         """One addition for each plane. Left to itself, LLVM would keep every plane's offset, and spill them."""
-        e, pointer = tile.e, self.at(tile, 0)
-        for _ in range(count):
+        pointer = self.at(tile, 0) + c.start
+        while True:
             yield pointer
-            pointer = e.opaque(pointer + self.plane_step)
+            pointer = tile.e.opaque(pointer + self.plane_step)
+
+    def transformed(self, matrix: Matrix, tile: Value, c: Strip) -> Iterator[list[Value]]:
+        """The columns of matrix @ tile @ matrix'. The planes come row by row, so it works on the transpose."""
+        places, side = self.each_plane(tile, c), len(matrix[0])
+        return sandwich(matrix, ([next(places)[Strip(0, c.lanes, c.mask)] for _ in range(side)] for _ in range(side)))
 
 
 class _Square:
@@ -65,9 +71,8 @@ class _Square:
     def pixel(self, y: int, x: int) -> Pointer:
         return self.table.follow(y * self.pitch + x)
 
-    def read(self, c: Strip) -> list[list[Value]]:
-        columns = [[self.pixel(y, x)[c] for y in range(self.side)] for x in range(self.side)]
-        return [list(row) for row in zip(*columns, strict=True)]
+    def columns(self, c: Strip) -> Iterator[list[Value]]:
+        return ([self.pixel(y, x)[c] for y in range(self.side)] for x in range(self.side))
 
 
 @routine
@@ -89,9 +94,8 @@ def to_planes(
     for t, n, y, x in tiles.each():
         square = _Square(image, n, y * stride - top, x * stride - left, len(matrix[0]), zeros)
         for c in e.strips(channels, ragged):
-            values = [value for row in sandwich(matrix, square.read(c)) for value in row]
-            here = planes._replace(data=planes.data + c.start)
-            for place, value in zip(here.each_plane(t, len(values)), values, strict=True):
+            values = chain.from_iterable(sandwich(matrix, square.columns(c)))
+            for value, place in zip(values, planes.each_plane(t, c), strict=False):
                 place[e.strip()] = value
 
 
@@ -118,14 +122,11 @@ def from_planes(
         targets = _Square(y, n, down * side, across * side, side, spare)
         extra = _Square(addend, n, down * side, across * side, side, bias) if adds else None
         for c in e.strips(channels, ragged):
-            here = planes._replace(data=planes.data + c.start)
-            products = [place[Strip(0, e.lanes, c.mask)] for place in here.each_plane(t, tiling.planes)]
-            # The products come row by row, so they are transformed as the transpose.
-            square = [products[j :: tiling.side] for j in range(tiling.side)]
-            sums, shift = sandwich(transposed(tiling.a), square), bias[c]
+            columns, shift = planes.transformed(transposed(tiling.a), t, c), bias[c]
             for j in range(side):
+                sums = [next(columns) for _ in range(pool)]
                 for i in range(side):
-                    pooled = [sums[j * pool + dx][i * pool + dy] for dx in range(pool) for dy in range(pool)]
+                    pooled = [column[i * pool + dy] for column in sums for dy in range(pool)]
                     value = reduce(e.maximum, pooled) + shift
                     targets.pixel(i, j)[c] = activation(value + extra.pixel(i, j)[c] if extra else value)
 
