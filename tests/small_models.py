@@ -49,6 +49,8 @@ def _trained(task, home):
     for index, (source, target) in enumerate(zip(sorted((data / "test").glob("*.png")), pictures, strict=False)):
         picture = Image.open(source)
         picture.resize((picture.width + 9 * index, picture.height * 4 // 3)).save(target)
+    pictures[-1] = home / "6.jpg"  # large enough to be decoded at half its size
+    picture.resize((501, 403)).save(pictures[-1])
     return Small(data, home / "run", pictures)
 
 

@@ -17,17 +17,15 @@ from convolva import tasks
 
 def resized(path, resize):
     """The metadata's steps. Also gives the way back to the original's pixels."""
-    picture, size = Image.open(path).convert("RGB"), np.array([resize["width"], resize["height"]])
-    inner = (
-        size
-        if resize["fit"] == "stretch"
-        else (np.multiply(picture.size, (size / picture.size).min()) + 0.5).astype(int)
-    )
+    picture, size = Image.open(path), np.array([resize["width"], resize["height"]])
+    original = np.array(picture.size)
+    inner = size if resize["fit"] == "stretch" else (original * (size / original).min() + 0.5).astype(int)
     corner, canvas = (size - inner) // 2, Image.new("RGB", tuple(size), (resize["padding"],) * 3)
-    canvas.paste(picture.resize(tuple(inner), Image.Resampling.BILINEAR), tuple(corner))
+    _, box = picture.draft(None, tuple(2 * inner)) or (None, None)
+    canvas.paste(picture.resize(tuple(inner), Image.Resampling.BILINEAR, box), tuple(corner))
 
     def back(coordinates):
-        return ((coordinates.reshape(-1, 2) - corner) * picture.size / inner).clip(0, picture.size).ravel()
+        return ((coordinates.reshape(-1, 2) - corner) * original / inner).clip(0, original).ravel()
 
     return np.asarray(canvas), back
 

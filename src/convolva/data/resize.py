@@ -121,8 +121,8 @@ class Resize:
             ]
         steps.append(f"Convert it to Pillow's mode {'L' if self.channels == 1 else 'RGB'}.")
         steps.append(
-            "Optional, and under a grey level's difference: before all this, Convolva calls Image.draft on a JPEG with "
-            "twice the size that it is resized to, and later passes the box that this returns to Image.resize."
+            "For a JPEG: before all this, call Image.draft(None, twice the size that it is resized to), and pass the "
+            "box that it returns to Image.resize. Without that, large JPEGs differ by about a grey level."
         )
         return {**self.to_json(), "interpolation": "bilinear", "antialias": True, "padding": PADDING, "steps": steps}
 

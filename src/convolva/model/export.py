@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import onnx
 import torch
+from onnxscript import optimizer
 from torch import Tensor, nn
 
 from convolva.atomic import write_together
@@ -70,9 +71,12 @@ def export(model: Model, path: Path) -> float:
             dynamic_shapes=[{0: "batch"}],
             opset_version=OPSET,
             external_data=False,
+            optimize=False,  # its rewrites take `x + 1e-9` for `x`, which turns a decoder's guarded 0 / 0 into NaN
             verbose=False,
         )
-    assert program is not None
+        assert program is not None
+        optimizer.fold_constants(program.model)
+        optimizer.remove_unused_nodes(program.model)
     proto = program.model_proto
     difference = _check(proto.SerializeToString(), whole, pictures)
     del proto.graph.output[len(names) :]  # the raw maps were there for the check
