@@ -45,11 +45,12 @@ class Pen:
         """Dots, named in a legend at the far side of the picture: beside them, the names would hide one another."""
         radius = 1.5 + self._line
         on_left = sum(x for x, _ in points.values()) > len(points) * self._width / 2
-        fits = len(points) * self._tag_height <= self._height
+        if len(points) * self._tag_height <= self._height:
+            for index, name in enumerate(points):
+                corner = 0 if on_left else self._width, index * self._tag_height
+                self._tag(f"{name} {scores[name]:.2f}", *corner, nth_colour(index))
         for index, (name, (x, y)) in enumerate(points.items()):
             colour = nth_colour(index)
-            if fits:
-                self._tag(f"{name} {scores[name]:.2f}", 0 if on_left else self._width, index * self._tag_height, colour)
             fill, outline = (colour, "black") if scores[name] >= SURE else (None, colour)
             self._canvas.circle((x - 0.5, y - 0.5), radius, fill, outline)
 

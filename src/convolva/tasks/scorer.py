@@ -52,7 +52,7 @@ class Evaluation:
         width = max(map(len, self.metrics))
         lines = [f"{_SPLITS.get(self.split, 'All')} pictures: {self.images:,}"]
         for name, value in self.metrics.items():
-            line = f"  {name:<{width}} {value:7.3f}"
+            line = f"  {name:<{width}} {value:{'7,' if isinstance(value, int) else '7.3f'}}"
             if name in self.intervals:
                 line += "   95% interval {:.3f} to {:.3f}".format(*self.intervals[name])
             lines.append(line + (f"   guess {self.guess_metrics[name]:.3f}" if name in self.guess_metrics else ""))

@@ -105,7 +105,9 @@ def test_more_objects_than_cocos_limit_can_all_be_found():
     boxes = [[x, y, x + 4, y + 4] for x in range(0, 96, 6) for y in range(0, 60, 6)]
     samples = [sample(boxes=[("a", *box) for box in boxes])]
     predicted = predictions(CONFIG, samples, boxes=[boxes], classes=[[0] * 160], scores=[[0.9] * 160])
-    assert DetectScorer(CONFIG).metrics(predicted, samples)["mAP50"] == pytest.approx(1)
+    evaluation = DetectScorer(CONFIG).evaluate(predicted, samples)
+    assert evaluation.metrics["mAP50"] == pytest.approx(1)
+    assert evaluation.intervals["recall"][0] < 0.99  # 160 of 160 is not certainty
 
 
 @pytest.mark.parametrize(("boxes", "expected"), [([], None), ([("a", 0, 0, 9, 9)], 0)])

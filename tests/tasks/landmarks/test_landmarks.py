@@ -65,7 +65,7 @@ def test_only_a_small_subject_is_trained_in_windows():
         return LandmarksLearner.propose(dataset(samples), None, asked).settings["window"]
 
     assert window(100)
-    assert not any([window(500), window(100, loss="squared"), window(100, model="mobilenet_v3_large")])
+    assert not any([window(500), window(0), window(100, loss="squared"), window(100, model="mobilenet_v3_large")])
 
 
 def test_metrics():

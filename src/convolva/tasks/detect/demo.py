@@ -8,4 +8,4 @@ from convolva.tasks.spatial.shapes import demo, write_shapes
 
 def write(folder: Path) -> Demo:
     write_shapes(folder, lambda rng: int(rng.integers(7)), radii=(9, 20))
-    return demo(folder, epochs=20)
+    return demo(folder)

@@ -13,7 +13,7 @@ from convolva.tasks.detect.decoder import Found
 from convolva.tasks.detect.matching import RECALLS, Matches, match
 from convolva.tasks.scorer import Evaluation, Interval, Scorer, bootstrap_interval
 from convolva.tasks.spatial.boxes import mean_box
-from convolva.tasks.spatial.scoring import mean, strangers, worst
+from convolva.tasks.spatial.scoring import mean, strangers, widened, worst
 
 if TYPE_CHECKING:
     from convolva.data.records import Dataset, Sample
@@ -109,9 +109,12 @@ def _intervals(matches: Matches, found: np.ndarray, right: np.ndarray) -> dict[s
     def counting(name: str) -> Interval:
         return bootstrap_interval(lambda rows: _counting(matches.labelled[rows], found[rows], right[rows])[name], count)
 
-    return {name: tuple(np.nanpercentile(values, (2.5, 97.5))) for name, values in spreads.items()} | {
-        name: counting(name) for name in ("precision", "recall", "count_error") if found.any() or name != "precision"
-    }
+    shares = {"precision": found.sum(), "recall": matches.labelled.sum()}
+    return (
+        {name: tuple(np.nanpercentile(values, (2.5, 97.5))) for name, values in spreads.items()}
+        | {name: widened(counting(name), right.sum(), total) for name, total in shares.items() if total}
+        | {"count_error": counting("count_error")}
+    )
 
 
 def _mean_boxes(predictions: Predictions, samples: Sequence[Sample], names: Sequence[str]) -> list[list[Found]]:

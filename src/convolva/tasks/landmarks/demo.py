@@ -22,7 +22,7 @@ def write(folder: Path) -> Demo:
             canvas.save(folder / split / f"{index:04}.png")
         with (folder / split / "labels.csv").open("w", newline="", encoding="utf-8") as file:
             csv.writer(file).writerows(rows)
-    return demo(folder, epochs=20)
+    return demo(folder)
 
 
 def _draw_dart(canvas: Canvas, rng: np.random.Generator) -> list[str]:

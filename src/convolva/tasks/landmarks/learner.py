@@ -48,7 +48,7 @@ class LandmarksLearner(Learner):
         share = float(np.median(shares[shares > 0])) if shares.any() else LONE_POINT
         size = measured.shape(asked.get("size") or measured.longer_side(SUBJECT / share, 256, 512))
         subject = share * max(size)
-        window = _window(size, np.percentile(shares, 95) * max(size) or subject, asked)
+        window = _window(size, np.percentile(shares, 95) * max(size), asked)
 
         found = symmetry(points, dataset.mirror)
         augmentation = replace(AUGMENTATION, **asdict(found))
@@ -114,11 +114,12 @@ class LandmarksLearner(Learner):
 def _window(size: Size, subject: float, asked: Mapping[str, Any]) -> list[int] | None:
     """The height and width of a window that holds the subject with room around it, if that saves half of the work.
 
-    Dense layers need the whole picture, and so may a network of the user's choice: many pool over all of it.
+    Dense layers need the whole picture, and so may a network of the user's choice: many pool over all of it. A lone
+    point does not tell how much of the picture it takes to find it.
     """
     side = max(4 * STEP, STEP * math.ceil(ROOM * subject / STEP))
     window = [min(side, length) for length in size]
-    possible = asked.get("loss") != "squared" and "model" not in asked
+    possible = subject > 0 and asked.get("loss") != "squared" and "model" not in asked
     return window if possible and 2 * math.prod(window) <= math.prod(size) else None
 
 

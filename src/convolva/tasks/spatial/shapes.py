@@ -46,9 +46,15 @@ def regular(sides: int, centre: np.ndarray, radius: float, turn: float = 0.0) ->
     return centre + radius * np.stack([np.cos(angles), np.sin(angles)], 1)
 
 
-def demo(folder: Path, epochs: int) -> Demo:
-    unseen = sorted((folder / "test").glob("*.png"))[:_SHOWN]
-    return Demo(folder, tuple(unseen), {"model": NETWORK, "size": SIDE, "batch": 16, "lr": 5e-3, "epochs": epochs})
+def demo(data: Path) -> Demo:
+    """The pictures to predict are enlarged, so that the names drawn on them leave the shapes in view."""
+    shown = data / ".enlarged" / "test"  # hidden, or they would be read as pictures without labels
+    shown.mkdir(parents=True)
+    for path in sorted((data / "test").glob("*.png"))[:_SHOWN]:
+        with Image.open(path) as picture:
+            picture.resize((SIDE * _FINE, SIDE * _FINE), Image.Resampling.LANCZOS).save(shown / path.name)
+    options = {"model": NETWORK, "size": SIDE, "epochs": 20, "batch": 16, "lr": 5e-3}
+    return Demo(data, tuple(sorted(shown.iterdir())), options)
 
 
 def write_shapes(folder: Path, count: Callable[[np.random.Generator], int], radii: tuple[float, float]) -> None:
