@@ -165,6 +165,7 @@ def test_an_untraceable_network_keeps_its_behaviour_and_its_large_convolutions(m
         fast(x)
     assert fast.calls == 1
     assert not any("conv" in event.name for event in profile.events())
+    monkeypatch.setattr(accelerated, "record", None)  # nothing is traced again
     agrees(fast, x)
     agrees(fast, -x)
 

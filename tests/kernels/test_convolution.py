@@ -25,7 +25,8 @@ def force(monkeypatch):
 
     def method(precision, tiling=None):
         def choose(s, y, filters, window, *_, **__):
-            return Method(precision == "fast" and s.isa.paired, tiling if window.stride == (1, 1) else None)
+            fits = tiling and window.stride == (1, 1) and window.size == (tiling.taps, tiling.taps)
+            return Method(precision == "fast" and s.isa.paired, tiling if fits else None)
 
         monkeypatch.setattr(convolution, "choose", choose)
 
@@ -129,6 +130,27 @@ def test_many_blocks_by_the_cost_rule(precision, kernel, stride, team):
     torch.manual_seed(0)
     with threads(team):
         check_training(nn.Conv2d(72, 136, kernel, stride, kernel // 2), torch.randn(4, 72, 30, 26), precision)
+
+
+@precisions
+@pytest.mark.parametrize(("kernel", "tiling"), [(1, None), (3, None), (3, Tiling(2, 3))], ids=str)
+@pytest.mark.parametrize("team", [2, 3])
+def test_few_pixels_and_an_odd_number_of_panels(force, precision, kernel, tiling, team):
+    force(precision, tiling)
+    network = nn.Sequential(nn.Conv2d(20, 480, kernel, 1, kernel // 2), nn.BatchNorm2d(480))
+    network[1].weight.data.uniform_(0.5, 2)
+    with threads(team):
+        for size in (5, 1, 2):
+            check_inference(network, torch.randn(1, 20, size, 4), precision=precision)
+
+
+@torch.no_grad()
+def test_taps_that_miss_a_small_image_are_there_for_a_larger_one():
+    layer = nn.Conv2d(8, 8, 5, 2, 3).eval()
+    fast = accelerate(layer)
+    for shape in [(1, 1), (9, 9), (1, 2), (2, 1), (3, 1)]:
+        x = torch.randn(2, 8, *shape)
+        assert error(fast(x), layer(x).double()) < 1e-5
 
 
 METHODS = {

@@ -102,11 +102,14 @@ class _Runner:
         self.watch, self.shelf, pool = Watch(module), Shelf(), Pool()
         self.packed_once, self.packed_each_call = (Setting(precision, pool, shelf) for shelf in (self.shelf, None))
         self.calls, self.convolutions = _Calls(module, limit=32), _Calls(functional.conv2d, limit=512)
+        self.changes_itself = False  # a forward that stores things would otherwise be traced again at every call
 
     def find(self, args: Any, kwargs: dict[str, Any]) -> tuple[Execution | str, list[Tensor]]:
         if not self.watch.on_cpu:
             return "its weights are not plain tensors on the CPU", []
-        modes = self.watch.modes()
+        if self.changes_itself:
+            return "it stores something while it runs", [x for x in args if isinstance(x, Tensor)]
+        modes = self.watch.modes
         infers = not torch.is_grad_enabled() and not any(modes)
         found = self.calls.find(
             args, kwargs, self.packed_once if infers else self.packed_each_call, (modes, has_global_hooks())
@@ -163,7 +166,9 @@ class Accelerated(nn.Module):
 
     def train(self, mode: bool = True) -> Self:
         self.original.train(mode)
-        if self._runner:
+        if self._runner and self._runner.changes_itself:
+            self._runner = None  # it may not in this mode
+        elif self._runner:
             self._runner.watch.forget_values()
         return self
 
@@ -175,7 +180,7 @@ class Accelerated(nn.Module):
 
     def _current(self) -> _Runner:
         with building:
-            if self._runner is None or not self._runner.watch.same_structure():
+            if self._runner is None or not (self._runner.changes_itself or self._runner.watch.same_structure()):
                 self._runner = _Runner(self.original, self.precision)
             return self._runner
 
@@ -189,7 +194,9 @@ class Accelerated(nn.Module):
         if not tensors:
             return self.original(*args, **kwargs)
         with _Convolutions(runner.convolutions, runner.packed_each_call):
-            return self.original(*args, **kwargs)
+            result = self.original(*args, **kwargs)
+        runner.changes_itself = runner.changes_itself or not runner.watch.same_structure()
+        return result
 
     def fallbacks(self, *args: Any, **kwargs: Any) -> list[str]:
         """What a call with these arguments leaves to PyTorch, in the present mode. Nothing is computed."""

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-from itertools import chain
-from operator import attrgetter, is_
+from collections.abc import Sized
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor, nn
+from torch._C._dynamo.guards import dict_version
 from torch.utils.hooks import RemovableHandle
 
 from convolva.graph.trace import HOOKS, held_tensors
@@ -16,7 +18,7 @@ from convolva.kernels.memory import constant, room
 from convolva.kernels.program import Program, Schedule
 from convolva.kernels.routine import routine
 
-_SAMPLES = 5  # of each tensor
+_SAMPLES = 4  # of each tensor
 
 
 @routine
@@ -27,53 +29,49 @@ def hash_words(e: Emitter, *, addresses: Pointer, count: Value, out: Pointer) ->
     out.of(I64)[0] = digest.value
 
 
+def _is_same(old: Any, new: Any) -> bool:
+    return old is new or (type(old) is type(new) and isinstance(old, int | float | str) and old == new)
+
+
 class Watch:
     """A snapshot of a module's structure, settings and tensors."""
 
     def __init__(self, module: nn.Module) -> None:
         self._modules = list(module.modules())
-        self._tensors = list(held_tensors(module).values())
-        self._tables: list[Any] = [
-            table for owner in self._modules for table in (owner._parameters, owner._buffers) if table
-        ]
-        self._entries = list(chain.from_iterable(map(dict.values, self._tables)))
-        self._states = [vars(owner) for owner in self._modules]
-        self._states += [owner._modules for owner in self._modules if owner._modules]
-        self._copies = [state.copy() for state in self._states]
+        self._tables: list[Any] = [vars(owner) for owner in self._modules]
+        self._tables += [table for owner in self._modules for table in (owner._parameters, owner._buffers) if table]
+        self._tables += [owner._modules for owner in self._modules if owner._modules or isinstance(owner, Sized)]
+        self._copies = [dict(table) for table in self._tables]
         self._hooks = [getattr(owner, hooks) for owner in self._modules for hooks in HOOKS]
-        self._hooked, self._handles = any(self._hooks), RemovableHandle.next_id
+        self._hooked = any(self._hooks)
+        self._stamps: object = None
+        self.modes: tuple[bool, ...] = ()  # as of the last `same_structure`
+
+        self._tensors = list(held_tensors(module).values())
         self.on_cpu = all(x.device.type == "cpu" and type(x) in (Tensor, nn.Parameter) for x in self._tensors)
-        self._addresses = list(map(Tensor.data_ptr, self._tensors)) if self.on_cpu else []
+        self._tensors = [
+            x for x in self._tensors if self.on_cpu and x.is_floating_point() and x.layout == torch.strided
+        ]
+        self._addresses = list(map(Tensor.data_ptr, self._tensors))
         self._versioned = [x for x in self._tensors if not x.is_inference()]
-        self._storages = [x.untyped_storage() for x in self._tensors] if self.on_cpu else []  # keeps the samples valid
+        self._storages = [x.untyped_storage() for x in self._tensors]  # keeps the sampled addresses valid
         self._sampler: Program | None = None
         self._values: object = None
-
-    def modes(self) -> tuple[bool, ...]:
-        return tuple(map(attrgetter("training"), self._modules))
+        self.same_structure()
 
     def same_structure(self) -> bool:
         """Whether everything but the tensors' values and the modules' modes is as it was."""
-        entries = list(chain.from_iterable(map(dict.values, self._tables)))
-        if len(entries) != len(self._entries) or not all(map(is_, entries, self._entries)):
-            return False
-        if self._hooked or self._handles != RemovableHandle.next_id:  # a hook may have come or gone
-            if any(self._hooks) != self._hooked:
+        # Each write to a dictionary and each new hook moves a stamp. Only then is it worth comparing contents.
+        stamps = list(map(dict_version, self._tables)), RemovableHandle.next_id
+        if stamps != self._stamps or self._hooked:
+            if any(self._hooks) != self._hooked or not all(map(self._same_table, self._copies, self._tables)):
                 return False
-            self._handles = RemovableHandle.next_id
-        if self.on_cpu and list(map(Tensor.data_ptr, self._tensors)) != self._addresses:
-            return False
-        return self._same_states()
+            self._stamps, self.modes = stamps, tuple(owner.training for owner in self._modules)
+        return list(map(Tensor.data_ptr, self._tensors)) == self._addresses
 
-    def _same_states(self) -> bool:
-        try:
-            if self._states == self._copies:
-                return True
-            for state, copy in zip(self._states[: len(self._modules)], self._copies, strict=False):
-                copy["training"] = state["training"]
-            return self._states == self._copies
-        except (RuntimeError, ValueError):  # an array was replaced, and arrays have no truth value
-            return False
+    @staticmethod
+    def _same_table(old: dict[str, Any], new: dict[str, Any]) -> bool:
+        return old.keys() == new.keys() and all(name == "training" or _is_same(old[name], new[name]) for name in old)
 
     def same_values(self) -> bool:
         """Whether the tensors are as they were when this was last asked.

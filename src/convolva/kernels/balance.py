@@ -73,8 +73,8 @@ def measure_balance(
     out: Address,
 ) -> None:
     """The four arrays are offsets into `weights`. Whichever way they lie, memory is read once and in order."""
-    share, size = 1 / (len(columns) * len(taps)), len(terms) * len(taps)
-    if np.ptp(terms) + np.ptp(taps) + 1 == size:  # each column's weights are one line of memory
+    share, size = 1 / (len(columns) * len(taps)), int(np.ptp(terms) + np.ptp(taps)) + 1
+    if (np.diff(np.sort(columns)) >= size).all():  # each column's weights are in a line of memory of their own
         lowest, totals, spans = terms.min() + taps.min(), room(len(groups) * size), s.cut(size, 2048, s.isa.lanes)
         starts = table(np.add.outer(groups, columns).ravel() + lowest)
         tasks = len(groups) * spans.pieces

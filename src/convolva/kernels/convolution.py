@@ -92,7 +92,7 @@ class Convolution:
 
     def _keep(self, s: Schedule, name: Hashable, size: int, make: Callable[[Schedule, Address], None]) -> Address:
         if self.keeper:
-            return self.keeper(name, size, make)
+            return self.keeper((name, self.filters.shape, self.filters.data.offset), size, make)
         make(s, address := room(size))
         return address
 
@@ -117,14 +117,28 @@ class Convolution:
     def forward(self, s: Schedule, x: Image, y: Image, epilogue: Epilogue = Epilogue()) -> None:  # noqa: B008
         batch, height, width, channels = shape = self.output_shape(x)
         require_shape((batch, height // 2, width // 2, channels) if epilogue.pools else shape, y, epilogue.addend)
+        this = self
+        if self.keeper and not epilogue.pools:
+            window, rows, columns = self.window.touching(x.height, x.width)
+            this = replace(self, filters=self.filters.cropped(rows, columns), window=window)
         if self._is_stencil(s.isa.lanes):
-            return depthwise.convolve(s, x, self._taps(s), y, self.window, self.filters.inputs, epilogue)
-        method = self.method(s, Image.new(*shape))
+            return depthwise.convolve(s, x, this._taps(s), y, this.window, self.filters.inputs, epilogue)
+        method = this.method(s, Image.new(*shape))
+        this = this._evenly_shared(s, batch * height * width)
         if method.tiling:
-            packed = self._packed(s, Layout("i", "o", method.paired, method.tiling))
-            return winograd.forward(s, x, packed, y, self.window, method.paired, method.tiling, epilogue)
-        packed, (x, window) = self._packed(s, Layout("yxi", "o", method.paired)), self._as_dense(x)
+            packed = this._packed(s, Layout("i", "o", method.paired, method.tiling))
+            return winograd.forward(s, x, packed, y, this.window, method.paired, method.tiling, epilogue)
+        packed, (x, window) = this._packed(s, Layout("yxi", "o", method.paired)), this._as_dense(x)
         return direct.forward(s, x, packed, y, window, method.paired, epilogue)
+
+    def _evenly_shared(self, s: Schedule, pixels: int) -> Convolution:
+        """On few pixels, threads share out the filters. If whole panels would not be fair, each gets its own."""
+        filters = self.filters
+        share, rest = divmod(filters.outputs, s.threads)
+        fair = not rest and share % s.isa.lanes == 0 and share % s.isa.panel != 0 and share > s.isa.panel // 2
+        if s.threads > 1 and filters.groups == 1 and pixels <= filters.outputs and fair:
+            return replace(self, filters=filters.in_parts(s.threads))
+        return self
 
     def data_gradient(self, s: Schedule, dy: Image, dx: Image, addend: Image | None = None) -> None:
         """dx = the gradient of the input + addend, which may be `dx` itself."""

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from convolva.kernels.activations import Activation
-from convolva.kernels.direct import Epilogue, split
+from convolva.kernels.direct import Epilogue
 from convolva.kernels.emit import I32, I64, PTR, Emitter, Index, Pointer, Strip, Value
 from convolva.kernels.images import Image, Pixels, Rows, Window, raster, table_size
 from convolva.kernels.memory import Address, constant, room, table, zeros
@@ -38,7 +38,7 @@ class Stencil:
         stride = window.stride[1]
         if transposed and stride > 1:
             return cls(window, max(8 // stride, 1) * stride, True)
-        return cls(window, min((8, 7, 4), key=lambda run: ceil_div(width, run) * (run + 2)), transposed)
+        return cls(window, min((8, 7, 5, 4), key=lambda run: ceil_div(width, run) * (run + 2)), transposed)
 
     @property
     def links(self) -> list[tuple[int, int, int]]:
@@ -227,7 +227,8 @@ def convolve(
     total = _count_runs(stencil, y)
     runs, spans = s.streaming_cut(total, stencil.run * y.channels * group), Cut(y.channels, 1, 1)
     if y.pixels <= y.channels:  # threads then keep to the channels that they have in the products on either side
-        runs, spans = split(s, total, y.channels, total, unit=1)
+        spans = Cut(y.channels, max(1, min(s.threads, y.channels // s.isa.panel)), s.isa.lanes)
+        runs = Cut(total, min(total, s.threads // spans.pieces), 1)
     s.add(
         slide(stencil, group, s.isa.ragged(y.channels), epilogue.activation, epilogue.addend is not None),
         tasks=runs.pieces * spans.pieces,

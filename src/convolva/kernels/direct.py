@@ -43,7 +43,7 @@ def _left(
     group: Value,
 ) -> tuple[Left, Pointer]:
     """The rows of `count` output pixels, packed at the start of the scratch if they need it, and what is left of it."""
-    x = x.from_channel(group * (patch.channels if patch else w.terms))
+    x = w.inputs_of(x, group, patch.channels if patch else w.terms)
     if not (patch or paired):
         return Left(x.rows.row(first), x.pitch), e.scratch
     packed, balance = Rows(e.scratch, words(w.terms, paired) | 1), w.balance + group * w.terms
@@ -81,8 +81,7 @@ def convolve(
     spans: Pieces,
 ) -> None:
     """A task is a span of filters, on a block of pixels, in one group."""
-    rest, group = divmod(e.task, w.groups)
-    span_index, block_index = divmod(rest, blocks.pieces)
+    group, span_index, block_index = w.task(blocks)
     (first, count), (column, columns) = blocks.piece(block_index), spans.piece(span_index)
     a, _ = _left(e, paired, known, patch, x, Grid(y.height, y.width), first, count, w, group)
     b, channel = w.panels(group, paired, column, columns), group * w.columns + column
@@ -95,22 +94,25 @@ def convolve(
     multiply(e, paired, last, a, b, count, out, bias, extra, activation, b.data, soon)
 
 
-def split(s: Schedule, rows: int, columns: int, most: int, unit: int = ROWS) -> tuple[Cut, Cut]:
+def split(s: Schedule, rows: int, w: Packed, most: int) -> tuple[Cut, Cut]:
     """Blocks of at `most` rows, and spans of columns, for the tasks.
 
     With few rows the threads share out the columns first, so that each weight is read once.
     """
+    if w.shares_input:
+        return Cut(rows, ceil_div(rows, most), ROWS), Cut(w.columns, 1, s.isa.panel)
+    columns = w.columns
     few = rows <= min(most, columns) and columns >= 2 * s.isa.panel
-    blocks = s.cut(rows, most, unit)
+    blocks = s.cut(rows, most, ROWS)
     spans = min(s.threads if few else s.threads // blocks.pieces, columns // s.isa.panel) or 1
     if few:
-        blocks = Cut(rows, min(s.threads // spans, blocks.pieces), unit)
+        blocks = Cut(rows, min(s.threads // spans, blocks.pieces), ROWS)
     return blocks, Cut(columns, spans, s.isa.panel)
 
 
 def forward(s: Schedule, x: Image, w: Packed, y: Image, window: Window, paired: bool, epilogue: Epilogue) -> None:
-    blocks, spans = split(s, y.pixels, w.columns, max(48, min(204, CACHE_WORDS // words(w.terms, paired))))
-    patch = Patch.of(x, window, x.channels // w.groups)
+    blocks, spans = split(s, y.pixels, w, max(48, min(204, CACHE_WORDS // words(w.terms, paired))))
+    patch = Patch.of(x, window, w.terms // window.taps)
     s.add(
         convolve(paired, known_length(w.terms, paired), patch, Width.last(w.columns, s.isa), epilogue.activation),
         tasks=w.groups * blocks.pieces * spans.pieces,

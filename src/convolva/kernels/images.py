@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import astuple, dataclass, replace
 from typing import NamedTuple
 
 from convolva.kernels.emit import I64, PTR, Emitter, Index, Pointer, Value
@@ -35,6 +35,17 @@ class Window:
         axes = zip((height, width), self.before, self.after, self.reach, self.stride, strict=True)
         rows, columns = ((n + before + after - reach) // stride + 1 for n, before, after, reach, stride in axes)
         return rows, columns
+
+    def touching(self, height: int, width: int) -> tuple[Window, range, range]:
+        """The window without the outer taps that only ever see padding, and the rows and columns that are left."""
+        kept = []
+        for n, outputs, *axis in zip((height, width), self.output(height, width), *astuple(self), strict=True):
+            size, stride, dilation, before, after = axis
+            first = max(0, -(((outputs - 1) * stride - before) // dilation))
+            taps = range(first, min(size, (n - 1 + before) // dilation + 1)) or range(size)
+            kept.append((len(taps), before - taps.start * dilation, after - (size - taps.stop) * dilation, taps))
+        size, before, after, taps_left = zip(*kept, strict=True)
+        return replace(self, size=size, before=before, after=after), *taps_left
 
     def reversed(self) -> Window:
         """The window of the data gradient, when the stride is 1."""

@@ -56,7 +56,7 @@ def microkernel(
     word = I32 if paired else F32
     depth = (terms + 1) // 2 if paired else terms
     strips, pitch = width.strips(e, columns), width.vectors * e.lanes
-    for lines in e.unrolled(rows, ROWS, 4, 1):
+    for lines in e.unrolled(rows, ROWS, 4, 2, 1):
         starts = [a.data + line * a.line_step for line in lines]
         tile = [[e.variable(e.zeros(word)) for _ in strips] for _ in lines]
         wanted = ahead + e.min(lines[0] // ROWS, max(0, pitch // 16 - 1)) * depth * 16

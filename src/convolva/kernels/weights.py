@@ -14,11 +14,11 @@ from typing import NamedTuple
 import numpy as np
 
 from convolva.kernels.balance import measure_balance
-from convolva.kernels.emit import I32, I64, Emitter, Pointer, Strip, Value, transpose
-from convolva.kernels.images import Pair, Rows
+from convolva.kernels.emit import I32, I64, Emitter, Index, Pointer, Strip, Value, transpose
+from convolva.kernels.images import Pair, Pixels, Rows
 from convolva.kernels.memory import Address, constant, table
 from convolva.kernels.packing import BLOCK, Panels, Width, pack_columns, words
-from convolva.kernels.program import Schedule, ceil_div
+from convolva.kernels.program import Pieces, Schedule, ceil_div
 from convolva.kernels.routine import routine
 from convolva.kernels.toom_cook import Tiling, sandwich
 
@@ -32,6 +32,7 @@ class Filters:
     data: Address
     shape: tuple[int, ...]
     strides: tuple[int, ...]
+    shares_input: bool = False  # whether every group reads the same channels
 
     def __post_init__(self) -> None:
         spans = [(n - 1) * stride for n, stride in zip(self.shape, self.strides, strict=True)]
@@ -70,6 +71,15 @@ class Filters:
             total = np.add.outer(total, np.arange(self.shape[axis], dtype=np.int32) * self.strides[axis]).ravel()
         return total
 
+    def in_parts(self, parts: int) -> Filters:
+        """One group of filters as several that share their input."""
+        (_, outputs, *shape), (_, step, *strides) = self.shape, self.strides
+        return Filters(self.data, (parts, outputs // parts, *shape), (outputs // parts * step, step, *strides), True)
+
+    def cropped(self, rows: range, columns: range) -> Filters:
+        corner = self.data + rows.start * self.strides[3] + columns.start * self.strides[4]
+        return replace(self, data=corner, shape=(*self.shape[:3], len(rows), len(columns)))
+
     def reversed(self) -> Filters:
         """The filters of the data gradient: turned half round, with inputs and outputs exchanged."""
         (groups, outputs, inputs, height, width), (g, o, i, y, x) = self.shape, self.strides
@@ -97,6 +107,7 @@ class Packed:
     matrix: int  # words in one
     matrices: int
     groups: int
+    shares_input: bool
 
     @property
     def balance(self) -> Address:
@@ -112,7 +123,7 @@ class Packed:
         terms, columns = len(filters.offsets(layout.terms)), len(filters.offsets(layout.columns))
         matrices = filters.groups * (layout.tiling.planes if layout.tiling else 1)
         matrix = words(terms, layout.paired) * s.isa.padded(columns)
-        return cls(filters.data, terms, columns, matrix, matrices, filters.groups)
+        return cls(filters.data, terms, columns, matrix, matrices, filters.groups, filters.shares_input)
 
     def at(self, data: Address) -> Packed:
         return replace(self, data=data.require(self.size))
@@ -126,7 +137,17 @@ class Weights(NamedTuple):
     columns: Value
     matrix: Value
     groups: Value
+    shares_input: Value
     balance: Pointer
+
+    def inputs_of(self, x: Pixels, group: Value, channels: Index) -> Pixels:
+        return x.from_channel(group * (1 - self.shares_input) * channels)
+
+    def task(self, blocks: Pieces) -> tuple[Value, Value, Value]:
+        """This task's group, span of columns and block of rows. A thread keeps to its weights where it can."""
+        rest, block = divmod(self.groups.e.task, blocks.pieces)
+        span, group = divmod(rest, self.groups)
+        return group, span, block
 
     def panels(self, matrix: Value, paired: bool, first: Value | int = 0, count: Value | None = None) -> Panels:
         start = self.data + matrix * self.matrix + words(self.terms, paired) * first

@@ -162,8 +162,7 @@ def convolve_tiles(
     zeros: Pointer,
 ) -> None:
     """A task is a span of filters, on a block of tiles, in one group."""
-    rest, group = divmod(e.task, w.groups)
-    span_index, block_index = divmod(rest, blocks.pieces)
+    group, span_index, block_index = w.task(blocks)
     tiles = Tiles(*blocks.piece(block_index), down, across)
     (first_column, span), block, sweep = spans.piece(span_index), tiles.length, e.isa.panel
 
@@ -173,7 +172,7 @@ def convolve_tiles(
     free = products.at(0, tiling.planes)
 
     def transform(some: Tiles, planes: Planes) -> None:
-        image = x.from_channel(group * w.terms)
+        image = w.inputs_of(x, group, w.terms)
         to_planes(tiling.bt, tiling.outputs, ragged)(
             e, image=image, top=top, left=left, channels=w.terms, tiles=some, planes=planes, zeros=zeros
         )
@@ -218,7 +217,7 @@ def forward(
     down, across = tiling.grid(*window.output(x.height, x.width))
     total, size = x.batch * down * across, w.matrix * tiling.planes
     # Weights that stay in cache leave room for few tiles. Those that do not need many to pay for reading them.
-    blocks, spans = split(s, total, w.columns, 18 if size <= CACHE_WORDS else 66)
+    blocks, spans = split(s, total, w, 18 if size <= CACHE_WORDS else 66)
     block, sweep, blank = blocks.longest, s.isa.panel, zeros(max(w.terms, y.channels))
     pitches = line_pitch(block * line_pitch(w.terms)) + line_pitch(block * sweep) + line_pitch(max(w.terms, sweep))
     last, adds = Width.last(w.columns, s.isa), epilogue.addend is not None
