@@ -83,7 +83,7 @@ def overfitting(evidence: Evidence) -> Check | None:
             f"to {last.val['loss']:.3g}, while the training loss fell. Epoch {past.best.number} was kept.",
             f"{more} Or try a higher --weight-decay, or fewer --epochs.",
         )
-    train, val, name = past.best.train, past.best.val, evidence.headline
+    train, val, name = past.best.train, {**past.best.val, **past.validation}, evidence.headline
     shown, gap = metric(name), train.get(name, math.nan) - val.get(name, math.nan)
     losses = f"The loss is {train['loss']:.3g} on training pictures and {val['loss']:.3g} on validation pictures."
     if gap > GAPS[0]:
@@ -91,7 +91,7 @@ def overfitting(evidence: Evidence) -> Check | None:
         if gap > GAPS[1]:
             return Check("warning", f"{text} Much of what it learned holds only for the training pictures.", more)
         return Check("note", f"{text} Such a gap is usual, and more pictures would narrow it.", more)
-    if math.isnan(gap) and last.val["loss"] > 2 * last.train["loss"] + 0.1:
+    if math.isnan(gap) and last.val["loss"] > 1.5 * last.train["loss"] + 0.05:
         text = f"Its loss ended at {last.train['loss']:.3g} in training and {last.val['loss']:.3g} in validation"
         return Check("note", f"{text}: it fits the pictures that it knows much better than new ones.", more)
     earlier = validated[len(validated) * 2 // 3 - 1]
@@ -193,6 +193,8 @@ def leaks(evidence: Evidence) -> Check | None:
     text = "No scored picture is a copy of one that it learned from."
     if evaluation.split == "all":  # without the training pictures at hand, only their digests can be compared
         text = "No scored picture is an exact copy of one that it learned from."
+    if evaluation.split == "val":
+        text += " Validation pictures do steer training, so only a test split gives an unbiased figure."
     if shown.share and value >= 0.99 and past and "group" not in past.options:
         return Check("note", f"{text} But so high a score can come from near neighbours, such as video frames.", group)
     return Check("good", text)
@@ -219,7 +221,7 @@ def amount(evidence: Evidence) -> Check:
             "Score it on more pictures. Four times as many halve the uncertainty.",
         )
     return Check(
-        "good", f"{learned}The {evaluation.images:,} that it is scored on give a figure good to about {margin}."
+        "good", f"{learned}The {evaluation.images:,} that it is scored on give a figure to within {margin} either way."
     )
 
 
