@@ -44,8 +44,8 @@ class Window:
             first = max(0, -(((outputs - 1) * stride - before) // dilation))
             taps = range(first, min(size, (n - 1 + before) // dilation + 1)) or range(size)
             kept.append((len(taps), before - taps.start * dilation, after - (size - taps.stop) * dilation, taps))
-        size, before, after, taps_left = zip(*kept, strict=True)
-        return replace(self, size=size, before=before, after=after), *taps_left
+        size, before, after, (rows, columns) = zip(*kept, strict=True)
+        return replace(self, size=size, before=before, after=after), rows, columns
 
     def reversed(self) -> Window:
         """The window of the data gradient, when the stride is 1."""
