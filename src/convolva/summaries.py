@@ -14,7 +14,8 @@ from torch import Tensor, nn
 from convolva.engine.accelerated import Accelerated
 from convolva.errors import InputError
 from convolva.graph.costs import Cost, costs
-from convolva.graph.trace import Untraceable, trace
+from convolva.graph.side_effects import Untraceable
+from convolva.graph.trace import trace
 from convolva.nets import describe
 from convolva.nets.factory import as_defined
 from convolva.nets.network import evaluating
@@ -78,6 +79,8 @@ def summary(network: nn.Module | str, shape: Sequence[int] | None = None) -> Sum
 
     Nothing is computed on data, and a network given by its name or its line of layers is built without weights.
     """
+    if not isinstance(network, nn.Module | str):
+        raise InputError(f"Give a network's name or a torch module, such as model.module, not {type(network).__name__}.")
     if shape is None:
         if not isinstance(network, str):
             raise InputError("Give the shape of one input, such as summary(module, (3, 224, 224)).")

@@ -1,5 +1,6 @@
 import random
 
+import numpy as np
 import pytest
 import torch
 import torchvision
@@ -10,7 +11,8 @@ from torch.nn import functional
 from convolva import nets
 from convolva.graph.fuse import Run, fuse
 from convolva.graph.nodes import Conv, Graph
-from convolva.graph.trace import Untraceable, record, trace
+from convolva.graph.side_effects import Untraceable
+from convolva.graph.trace import record, trace
 
 
 def layers(module, shape=(3, 64, 64)):
@@ -73,6 +75,7 @@ OUTSIDE = torch.ones(1)
         lambda m, x: x if x.sum() > 0 else -x,
         lambda m, x: x[x > 0],
         lambda m, x: x * random.random(),
+        lambda m, x: x * np.random.rand(),
         lambda m, x: setattr(m, "features", x) or x,
         lambda m, x: m.seen.append(x) or x,
         lambda m, x: x.relu_(),

@@ -16,7 +16,8 @@ from convolva.engine.execution import Execution, Setting
 from convolva.engine.recent import Recent, building
 from convolva.engine.shelf import Shelf
 from convolva.engine.watch import Watch
-from convolva.graph.trace import Untraceable, has_global_hooks, is_tracing, record
+from convolva.graph.side_effects import Untraceable, has_global_hooks
+from convolva.graph.trace import is_tracing, record
 from convolva.kernels.convolution import Precision
 from convolva.kernels.isa import Unavailable
 from convolva.kernels.memory import Pool

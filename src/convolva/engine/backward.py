@@ -91,7 +91,7 @@ class Backward:
         elif convolution := record.convolution:
             if bias := self._target(core, 1):
                 sums = sums or pointwise.gradient_sums(s, Formula(dy), dy)
-                collect(s, sums.first, sums.parts, 1, np.arange(dy.channels), bias)
+                collect(s, sums.first, sums.rows.pieces, 1, np.arange(dy.channels), bias)
             if filters := self._target(core, 0):
                 convolution.weight_gradient(s, x, dy, filters)
             self._accumulate(sources[0], x, lambda dx, earlier: convolution.data_gradient(s, dy, dx, earlier))
@@ -102,7 +102,7 @@ class Backward:
                 first += image.channels
         elif isinstance(core.op, nodes.Gate):
             gate = record.inputs[1]
-            products = pointwise.gradient_sums(s, Formula(x), dy, block=x.area).second
+            products = pointwise.gradient_sums(s, Formula(x), dy, by_image=True).second
             self._give(sources[1], replace(gate, data=products, pitch=gate.channels), owned=True)
             self._accumulate(
                 sources[0], x, lambda dx, earlier: pointwise.apply(s, Formula(dy, gate=gate, addend=earlier), dx)

@@ -2,28 +2,25 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from itertools import accumulate, groupby
+from itertools import accumulate
 
+from convolva.engine.placement import Homes, crossing, find_homes, group_by_chunk
 from convolva.graph import nodes
 from convolva.graph.fuse import Layer
 from convolva.graph.nodes import Graph, Node
 from convolva.kernels import batch_norm, pointwise, pooling
 from convolva.kernels.batch_norm import Affine
 from convolva.kernels.convolution import Convolution, Keeper, Precision
-from convolva.kernels.direct import CACHE_WORDS, Epilogue
+from convolva.kernels.direct import Epilogue
 from convolva.kernels.images import Image
 from convolva.kernels.layer_norm import layer_norm
 from convolva.kernels.memory import Address, room, zeros
 from convolva.kernels.pointwise import Formula
 from convolva.kernels.pooling import Ranges
-from convolva.kernels.program import Schedule, ceil_div
+from convolva.kernels.program import Schedule
 from convolva.kernels.weights import Filters
-
-_AMORTISING_PIXELS = 784  # with this many on each thread, reading a layer's weights costs little beside using them
-_FEWEST_PIXELS = 96  # with fewer, threads do better to share out the weights
 
 
 @dataclass(frozen=True)
@@ -79,18 +76,10 @@ class Forward:
     records: list[Record] = field(default_factory=list)
 
     def run(self, layers: Sequence[Layer]) -> None:
-        homes = self._homes(layers)
-        groups = [
-            (size, [layer for _, layer in group]) for size, group in groupby(self._chunks(layers), lambda c: c[0])
-        ]
-
-        def root(node: int) -> int:
-            return root(homes[node][0]) if node in homes else node
-
-        spans = Counter(
-            n for _, group in groups for n in {root(i) for layer in group for i in (*layer.images, layer.output)}
-        )
-        for node in (node for node, count in spans.items() if count > 1 and node not in self.images):
+        homes = find_homes(self.graph, layers, self.images.keys())
+        separable = not self.differentiable and all(self.keeper(x) and not uses_batch_statistics(x) for x in layers)
+        groups = group_by_chunk(self.graph, layers, self.s.threads) if separable else [(0, list(layers))]
+        for node in crossing(groups, homes) - self.images.keys():
             self.images[node] = self._new(node)
         team, batch = self.s, self.graph[layers[0].output].shape[0]
         for thread in range(team.threads):
@@ -102,7 +91,7 @@ class Forward:
         for group in (group for size, group in groups if not size):
             self._group(group, None, homes)
 
-    def _group(self, layers: Sequence[Layer], part: tuple[int, int] | None, homes: dict[int, tuple[int, int]]) -> None:
+    def _group(self, layers: Sequence[Layer], part: tuple[int, int] | None, homes: Homes) -> None:
         local: dict[int, Image] = {}
         for layer in layers:
             self._layer(layer, lambda node: self._image(node, part, homes, local))
@@ -111,9 +100,7 @@ class Forward:
         n, channels, height, width = self.graph[node].image
         return Image.new(batch or n, height, width, channels)
 
-    def _image(
-        self, node: int, part: tuple[int, int] | None, homes: dict[int, tuple[int, int]], local: dict[int, Image]
-    ) -> Image:
+    def _image(self, node: int, part: tuple[int, int] | None, homes: Homes, local: dict[int, Image]) -> Image:
         if node in homes:
             whole, first = homes[node]
             return self._image(whole, part, homes, local).some_channels(first, self.graph[node].shape[1])
@@ -122,54 +109,6 @@ class Forward:
         if node not in local:
             local[node] = self._new(node, part[1] if part else 0)
         return local[node]
-
-    def _homes(self, layers: Sequence[Layer]) -> dict[int, tuple[int, int]]:
-        """Nodes that are some channels of another, and their first channel there. These cost no copying.
-
-        A layer writes straight into the concatenation that it feeds, a slice stays where it is, and so does a
-        concatenation of what lies side by side already, as each one in a DenseNet block does.
-        """
-        ops = [(layer, layer.core.op) for layer in layers if layer.core]
-        homes = {
-            layer.output: (layer.inputs[0], op.first)
-            for layer, op in ops
-            if isinstance(op, nodes.Slice) and layer.output not in self.images
-        }
-        for layer in (layer for layer, op in reversed(ops) if isinstance(op, nodes.Concat)):
-            firsts = list(accumulate((self.graph[node].image[1] for node in layer.inputs), initial=0))
-            whole, start = homes.get(layer.inputs[0], (None, 0))
-            in_place = all(
-                homes.get(node) == (whole, start + at) for node, at in zip(layer.inputs, firsts, strict=False)
-            )
-            if whole is not None and in_place and layer.output not in self.images.keys() | homes:
-                homes[layer.output] = whole, start
-            for node, first in zip(layer.inputs, firsts, strict=False):
-                if node not in self.images:
-                    homes.setdefault(node, (layer.output, first))
-        return homes
-
-    def _chunks(self, layers: Sequence[Layer]) -> list[tuple[int, Layer]]:
-        """How many images a thread takes through each layer at a time, or 0 where the team shares the whole batch.
-
-        Early layers have large maps and small weights. Each thread takes its own images through all of them, a few
-        at a time, while their maps are in its cache. Late layers are the other way round, and wait for more images.
-        """
-        batches = {self.graph[layer.output].shape[0] for layer in layers}
-        if (
-            self.differentiable
-            or len(batches) > 1
-            or any(uses_batch_statistics(x) or not self.keeper(x) for x in layers)
-        ):
-            return [(0, layer) for layer in layers]
-        chunks, area, floats, share = [], 1, 1, ceil_div(min(batches), self.s.threads)
-        even = share * self.s.threads <= 1.1 * min(batches)
-        for layer in reversed(layers):
-            _, channels, height, width = (layer.core or self.graph[layer.output]).image
-            area, floats = max(area, height * width), max(floats, channels * height * width)
-            wanted = max(ceil_div(_AMORTISING_PIXELS, area), CACHE_WORDS // floats)
-            alone = even and share * area >= _FEWEST_PIXELS
-            chunks.append((min(1 << (wanted - 1).bit_length(), share) if alone else 0, layer))
-        return chunks[::-1]
 
     def _addresses(self, node: Node) -> list[Address | None]:
         return [None if weight is None else self.weights[weight].data for weight in node.weights]

@@ -14,7 +14,8 @@ from torch.utils import _pytree as pytree
 from convolva.engine.accelerated import Accelerated, kernels_can_run
 from convolva.engine.plan import Native, Shape
 from convolva.graph.fuse import Run, fuse
-from convolva.graph.trace import Untraceable, record
+from convolva.graph.side_effects import Untraceable
+from convolva.graph.trace import record
 from convolva.kernels.convolution import Precision
 
 

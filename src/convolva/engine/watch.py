@@ -12,7 +12,8 @@ from torch import Tensor, nn
 from torch._C._dynamo.guards import dict_version
 from torch.utils.hooks import RemovableHandle
 
-from convolva.graph.trace import HOOKS, held_tensors
+from convolva.graph.side_effects import HOOKS
+from convolva.graph.trace import held_tensors
 from convolva.kernels.emit import I32, I64, PTR, Emitter, Pointer, Value
 from convolva.kernels.memory import constant, room
 from convolva.kernels.program import Program, Schedule

@@ -1,1 +1,1 @@
-"""A network as a list of operations. Only `trace` and `recognise` import torch."""
+"""A network as a list of operations. Only `trace`, `recognise` and `side_effects` import torch."""

@@ -7,36 +7,28 @@ hooks, keeping state, Python's own random numbers, writing through an alias, or 
 
 from __future__ import annotations
 
-import random
 import sys
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from operator import is_, itemgetter
+from operator import itemgetter
 from types import FrameType
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
 
-from convolva.errors import InputError
 from convolva.graph.nodes import Foreign, Graph, Input, Node, Op, Use, View, Weight
 from convolva.graph.recognise import RULES, Unmatched, require
+from convolva.graph.side_effects import Untraceable, unchanged
 
-HOOKS = "_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks"
 _SHAPE_QUESTIONS = {
     *("shape", "size", "dim", "ndim", "ndimension", "numel", "nelement", "__len__", "stride", "is_contiguous"),
     *("dtype", "element_size", "is_floating_point", "is_complex"),
     *("layout", "is_cuda", "is_sparse", "is_nested", "is_quantized", "is_mkldnn"),
 }
-
-
-class Untraceable(InputError):
-    pass
 
 
 @dataclass(frozen=True)
@@ -275,48 +267,8 @@ class Tracer(TorchFunctionMode):
         return self.remember(_twin(x), self._append(op, x.shape, [use.node]), alias_of=x)
 
 
-def _random_states() -> tuple[Any, ...]:
-    return random.getstate(), np.random.get_state(legacy=True)[2], np.random.get_state(legacy=True)[1].tobytes()  # type: ignore[index]
-
-
-@contextmanager
-def _unchanged(module: nn.Module | None) -> Iterator[None]:
-    """Undo, and refuse, whatever `forward` does besides calling PyTorch."""
-    owners = list(module.modules()) if module is not None else []
-    if any(getattr(owner, hooks) for owner in owners for hooks in HOOKS) or has_global_hooks():
-        raise Untraceable("it has hooks")
-    containers: list[Any] = [vars(owner) for owner in owners]
-    containers += [value for state in containers for value in state.values() if isinstance(value, dict | list)]
-    copies = [container.copy() for container in containers]
-    before, python_state, numpy_state = _random_states(), random.getstate(), np.random.get_state()
-    try:
-        with torch.random.fork_rng(devices=[]):
-            yield
-    finally:
-        pairs = zip(containers, copies, strict=True)
-        changed = [
-            (now, old) for now, old in pairs if len(now) != len(old) or not all(map(is_, _values(now), _values(old)))
-        ]
-        for container, old in changed:
-            container.clear()
-            (container.update if isinstance(container, dict) else container.extend)(old)
-        if drew := _random_states() != before:
-            random.setstate(python_state)
-            np.random.set_state(numpy_state)
-    if changed or drew:
-        raise Untraceable("it stores something while it runs" if changed else "it draws Python's random numbers")
-
-
-def _values(container: dict[Any, Any] | list[Any]) -> Any:
-    return container.values() if isinstance(container, dict) else container
-
-
 def is_tracing() -> bool:
     return isinstance(torch.overrides._get_current_function_mode(), Tracer)
-
-
-def has_global_hooks() -> bool:
-    return any(getattr(nn.modules.module, f"_global{hooks}") for hooks in HOOKS)
 
 
 def record(function: Callable[..., Any], args: Any, kwargs: dict[str, Any], differentiable: bool = False) -> Trace:
@@ -325,7 +277,7 @@ def record(function: Callable[..., Any], args: Any, kwargs: dict[str, Any], diff
     leaves, structure = pytree.tree_flatten((args, kwargs))
     tracer = Tracer(module, next(x.dtype for x in leaves if isinstance(x, Tensor)), differentiable)
     try:
-        with _unchanged(module), torch.inference_mode(False), torch.set_grad_enabled(differentiable):
+        with unchanged(module), torch.inference_mode(False), torch.set_grad_enabled(differentiable):
             args, kwargs = pytree.tree_unflatten(
                 [tracer.input(x) if isinstance(x, Tensor) else x for x in leaves], structure
             )

@@ -65,7 +65,7 @@ def _optional(e: Emitter, pointer: Pointer, c: Strip, default: float) -> Value:
 
 def _totals(e: Emitter, sums: Totals, channels: Value, c: Strip) -> tuple[Value, Value]:
     first, second = e.variable(e.zeros(F64)), e.variable(e.zeros(F64))
-    for part in e.range(sums.parts):
+    for part in e.range(sums.rows.pieces):
         first.value += (sums.first + part * channels)[c].to(F64)
         second.value += (sums.second + part * channels)[c].to(F64)
     return first.value, second.value
@@ -91,15 +91,13 @@ def from_running(s: Schedule, norm: Norm, channels: int, out: Affine, offset: Ad
 
 
 @routine
-def sum_moments(e: Emitter, *, x: Rows, pivot: Pointer, sums: Totals, channels: Value, total: Value) -> None:
-    sums.add_up(total, channels, lambda row, c: (deviation := x.row(row)[c] - pivot[c], deviation))
+def sum_moments(e: Emitter, *, x: Rows, pivot: Pointer, sums: Totals, channels: Value) -> None:
+    sums.add_up(channels, lambda row, c: (deviation := x.row(row)[c] - pivot[c], deviation))
 
 
 @routine
-def use_moments(
-    e: Emitter, *, norm: _Norm, pivot: Pointer, sums: Totals, out: _Affine, channels: Value, total: Value
-) -> None:
-    c, count = e.strip(e.task * e.lanes, channels), total.to(F64)
+def use_moments(e: Emitter, *, norm: _Norm, pivot: Pointer, sums: Totals, out: _Affine, channels: Value) -> None:
+    c, count = e.strip(e.task * e.lanes, channels), sums.rows.total.to(F64)
     first, second = (moment / count for moment in _totals(e, sums, channels, c))
     mean, variance = pivot[c].to(F64) + first, e.max(second - first * first, 0.0)
     _write_affine(e, norm, mean, variance, out, c)
@@ -113,8 +111,8 @@ def from_batch(s: Schedule, norm: Norm, x: Image, out: Affine) -> None:
     # Moments about one of the pixels do not cancel, however far from zero the mean is.
     pivot = x.data + (x.height // 2 * x.width + x.width // 2) * x.pitch
     sums = Sums.over(s, x)
-    shared: dict[str, Any] = {"pivot": pivot, "sums": sums, "channels": x.channels, "total": x.pixels}
-    s.add(sum_moments(), sums.parts, backwards=True, x=x, **shared)
+    shared: dict[str, Any] = {"pivot": pivot, "sums": sums, "channels": x.channels}
+    s.add(sum_moments(), sums.rows.pieces, backwards=True, x=x, **shared)
     s.add(use_moments(), ceil_div(x.channels, s.isa.lanes), norm=norm, out=out, **shared)
 
 

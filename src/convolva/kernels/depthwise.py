@@ -165,14 +165,13 @@ def correlate_taps(
     dy: Pixels,
     parts: Pointer,
     channels: Value,
-    total: Value,
-    block: Value,
+    runs: Pieces,
     zeros: Pointer,
 ) -> None:
     taps = parts + e.task * channels * stencil.window.taps
     for k in e.strips(channels * stencil.window.taps):
         taps[k] = 0.0
-    for run in _runs(e, stencil, x, dy, *e.share(e.task, block, total), zeros):
+    for run in _runs(e, stencil, x, dy, *runs.piece(e.task), zeros):
         table = run.locate(dy, stencil.run, zeros)
         for c in e.strips(channels, ragged):
             gradients = [table.follow(i)[c] for i in range(stencil.run)]
@@ -247,18 +246,16 @@ def convolve(
 def weight_gradient(s: Schedule, x: Image, dy: Image, dw: Filters, window: Window) -> None:
     stencil = Stencil.of(window, dy.width)
     total = _count_runs(stencil, dy)
-    block = s.block(total, min(4096, ceil_div(total, 2 * s.threads)))
-    tasks = ceil_div(total, block)
-    parts = room(tasks * window.taps * dy.channels)
+    runs = s.cut(total, min(4096, ceil_div(total, 2 * s.threads)))
+    parts = room(runs.pieces * window.taps * dy.channels)
     s.add(
         correlate_taps(stencil, s.isa.ragged(dy.channels)),
-        tasks,
+        runs.pieces,
         x=x,
         dy=dy,
         parts=parts,
         channels=dy.channels,
-        total=total,
-        block=block,
+        runs=runs,
         zeros=zeros(dy.channels),
     )
-    collect(s, parts, tasks, 1, dw.offsets("yxg"), dw.data)
+    collect(s, parts, runs.pieces, 1, dw.offsets("yxg"), dw.data)

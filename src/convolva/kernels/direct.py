@@ -139,13 +139,12 @@ def convolve_transposed(
     w: Weights,
     dx: Pixels,
     addend: Rows,
-    batch: Value,
-    images: Value,
+    images: Pieces,
     block: Value,
 ) -> None:
     """A task owns some whole images in one group, so that no two add to the same pixel."""
     index, group = divmod(e.task, w.groups)
-    (image, count), grid = e.share(index, images, batch), Grid(dy.height, dy.width)
+    (image, count), grid = images.piece(index), Grid(dy.height, dy.width)
     area, b = dy.height * dy.width, w.panels(group, paired)
     target, extra = dx.from_channel(group * patch.channels), addend.at(0, group * patch.channels)
     ready = e.variable(image * dx.height)
@@ -178,16 +177,15 @@ def transposed(
     """dx = addend + the data gradient: each pixel of `dy` gives the gradient of the patch that it was made from."""
     patch = Patch.of(dx, window, dx.channels // w.groups)
     block = 48 if w.matrix <= CACHE_WORDS else 102
-    images = s.block(dy.batch, ceil_div(block, dy.area))
+    images = s.cut(dy.batch, ceil_div(block, dy.area))
     s.add(
         convolve_transposed(paired, known_length(w.terms, paired), patch, Width.last(w.columns, s.isa)),
-        tasks=w.groups * ceil_div(dy.batch, images),
+        tasks=w.groups * images.pieces,
         scratch=block * (words(w.terms, paired) + w.columns + 33) + 16,
         dy=dy,
         w=w,
         dx=dx,
         addend=addend,
-        batch=dy.batch,
         images=images,
         block=block,
     )

@@ -425,11 +425,6 @@ class Emitter:
             return conditions
         return self.call(f"@llvm.vector.reduce.or.{conditions.type.suffix}", BOOL, conditions)
 
-    def share(self, index: Value, size: Index, total: Index) -> tuple[Value, Value]:
-        """The start and length of block `index`."""
-        start = index * size
-        return start, self.min(total - start, size)
-
 
 def transpose(vectors: Sequence[Value]) -> list[Value]:
     """Of a square, by exchanging the corners of ever smaller blocks."""

@@ -112,8 +112,8 @@ def filter_tile(
     nothing = -np.inf if largest else 0.0
     rest, tile_across = divmod(e.task, across.tiles)
     image, tile_down = divmod(rest, down.tiles)
-    top, height = e.share(tile_down, down.size, y.height)
-    left, width = e.share(tile_across, across.size, y.width)
+    top, left = tile_down * down.size, tile_across * across.size
+    height, width = e.min(y.height - top, down.size), e.min(y.width - left, across.size)
 
     staged = e.scratch.of(real)
     line = staged + x.channels * down.span * pitch
@@ -185,7 +185,7 @@ def filter_planes(s: Schedule, shape: Filtering, x: Address, y: Address, weights
     span_w = int(order.max()) + 1
 
     tallest = max(room // (pitch * stride_h), 2 * window_h // stride_h, rows)
-    tile_h = min(s.block(height, tallest, rows), ceil_div(height, rows) * rows)
+    tile_h = ceil_div(s.cut(height, tallest, rows).longest, rows) * rows
     span_h = (tile_h - 1) * stride_h + window_h
 
     channel, i, j = np.ogrid[: shape.channels, 0:window_h:tall, :window_w]

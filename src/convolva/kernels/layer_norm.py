@@ -5,7 +5,7 @@ from __future__ import annotations
 from convolva.kernels.emit import F32, Emitter, Pointer, Value
 from convolva.kernels.images import Image, Rows, require_shape
 from convolva.kernels.memory import Address
-from convolva.kernels.program import Schedule, ceil_div
+from convolva.kernels.program import Pieces, Schedule
 from convolva.kernels.routine import Real, routine
 
 
@@ -19,10 +19,9 @@ def normalise_pixels(
     y: Rows,
     eps: Real,
     channels: Value,
-    total: Value,
-    block: Value,
+    pixels: Pieces,
 ) -> None:
-    (first, count), share = e.share(e.task, block, total), 1.0 / channels.to(F32)
+    (first, count), share = pixels.piece(e.task), 1.0 / channels.to(F32)
     for some in e.unrolled(count, 4, 1):  # several pixels at once hide the latency of their sums
         rows = [first + i for i in some]
         sums, squares = ([e.variable(e.zeros()) for _ in rows] for _ in range(2))
@@ -42,16 +41,15 @@ def normalise_pixels(
 
 def layer_norm(s: Schedule, x: Image, weight: Address, bias: Address, eps: float, y: Image) -> None:
     require_shape(x.shape, y)
-    block = s.streaming_block(x.pixels, x.channels)
+    pixels = s.streaming_cut(x.pixels, x.channels)
     s.add(
         normalise_pixels(),
-        ceil_div(x.pixels, block),
+        pixels.pieces,
         x=x,
         weight=weight.require(x.channels),
         bias=bias.require(x.channels),
         y=y,
         eps=eps,
         channels=x.channels,
-        total=x.pixels,
-        block=block,
+        pixels=pixels,
     )

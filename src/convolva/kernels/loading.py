@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from convolva.kernels.emit import F32, U8, Emitter, Pointer, Value
+from convolva.kernels.emit import F32, U8, Emitter, Pointer
 from convolva.kernels.images import Image
 from convolva.kernels.memory import Address
-from convolva.kernels.program import Schedule, ceil_div
+from convolva.kernels.program import Pieces, Schedule, ceil_div
 from convolva.kernels.routine import routine
 
 MOST_CHANNELS = 4
@@ -22,11 +22,10 @@ def load_pixels(
     scale: Pointer,
     shift: Pointer,
     target: Pointer,
-    area: Value,
-    block: Value,
+    cut: Pieces,
 ) -> None:
-    n, index = divmod(e.task, (area + block - 1) // block)
-    first, count = e.share(index, block, area)
+    n, index = divmod(e.task, cut.pieces)
+    (first, count), area = cut.piece(index), cut.total
     source, lanes = source.of(U8 if from_bytes else F32) + n * area * channels, channels * e.lanes
     factor, term = e.variable(e.value(1.0, F32.times(lanes))), e.variable(e.value(0.0, F32.times(lanes)))
     with e.when(scale.given):
@@ -57,14 +56,13 @@ def load(
     """y = source * scale + shift, from contiguous images whose channels come first (`planar`) or last."""
     if y.channels > MOST_CHANNELS or y.pitch != y.channels:
         raise ValueError(f"cannot load {y}")
-    block = s.streaming_block(y.area, y.channels)
+    cut = s.streaming_cut(y.area, y.channels)
     s.add(
         load_pixels(y.channels, planar, from_bytes),
-        tasks=y.batch * ceil_div(y.area, block),
+        tasks=y.batch * cut.pieces,
         source=source.require(ceil_div(y.pixels * y.channels, 4 if from_bytes else 1)),
         scale=scale,
         shift=shift,
         target=y.data,
-        area=y.area,
-        block=block,
+        cut=cut,
     )

@@ -14,7 +14,7 @@ from convolva.kernels.activations import IDENTITY, Activation
 from convolva.kernels.emit import Emitter, Pointer, Strip, Value
 from convolva.kernels.images import Image, Rows, require_shape
 from convolva.kernels.memory import Address, room
-from convolva.kernels.program import Schedule, ceil_div
+from convolva.kernels.program import Cut, Pieces, Schedule
 from convolva.kernels.routine import routine
 
 
@@ -64,9 +64,9 @@ class _Operands(NamedTuple):
 
 @routine
 def evaluate(
-    e: Emitter, form: Form, *, operands: _Operands, y: Rows, channels: Value, area: Value, total: Value, block: Value
+    e: Emitter, form: Form, *, operands: _Operands, y: Rows, channels: Value, area: Value, rows: Pieces
 ) -> None:
-    first, count = e.share(e.task, block, total)
+    first, count = rows.piece(e.task)
     for row in e.range(first, first + count):
         image = row // area
         for c in e.strips(channels):
@@ -75,35 +75,23 @@ def evaluate(
 
 def apply(s: Schedule, formula: Formula, y: Image) -> None:
     require_shape(formula.x.shape, y)
-    block = s.streaming_block(y.pixels, y.channels)
-    tasks = ceil_div(y.pixels, block)
-    s.add(
-        evaluate(formula.form),
-        tasks,
-        operands=formula,
-        y=y,
-        channels=y.channels,
-        area=y.area,
-        total=y.pixels,
-        block=block,
-    )
+    rows = s.streaming_cut(y.pixels, y.channels)
+    s.add(evaluate(formula.form), rows.pieces, operands=formula, y=y, channels=y.channels, area=y.area, rows=rows)
 
 
 @dataclass(frozen=True)
 class Sums:
-    """Two sums for each channel, over each of `parts` blocks of pixels."""
+    """Two sums for each channel, over each piece of the pixels."""
 
     first: Address
     second: Address
-    parts: int
-    block: int
+    rows: Cut
 
     @classmethod
-    def over(cls, s: Schedule, x: Image, block: int = 0) -> Sums:
-        # Short enough for float32 to add up accurately.
-        block = block or min(s.streaming_block(x.pixels, x.channels), 2048)
-        parts = ceil_div(x.pixels, block)
-        return cls(room(parts * x.channels), room(parts * x.channels), parts, block)
+    def over(cls, s: Schedule, x: Image, by_image: bool = False) -> Sums:
+        longest = min(s.streaming_cut(x.pixels, x.channels).longest, 2048)  # which float32 adds up accurately
+        rows = Cut(x.pixels, x.batch, x.area) if by_image else s.cut(x.pixels, longest)
+        return cls(room(rows.pieces * x.channels), room(rows.pieces * x.channels), rows)
 
 
 class Totals(NamedTuple):
@@ -111,13 +99,12 @@ class Totals(NamedTuple):
 
     first: Pointer
     second: Pointer
-    parts: Value
-    block: Value
+    rows: Pieces
 
-    def add_up(self, total: Value, channels: Value, terms: Callable[[Value, Strip], tuple[Value, Value]]) -> None:
+    def add_up(self, channels: Value, terms: Callable[[Value, Strip], tuple[Value, Value]]) -> None:
         """This task's sums of `a` and of `a * b`, where `a, b = terms(row, c)`."""
-        e = total.e
-        start, count = e.share(e.task, self.block, total)
+        e = channels.e
+        start, count = self.rows.piece(e.task)
         first, second = self.first + e.task * channels, self.second + e.task * channels
         for c in e.strips(channels):
             first[c] = second[c] = 0.0
@@ -143,7 +130,6 @@ def differentiate(
     out: Rows,
     sums: Totals,
     channels: Value,
-    total: Value,
 ) -> None:
     def terms(row: Value, c: Strip) -> tuple[Value, Value]:
         gradient = dy.row(row)[c] * form.activation.slope(operands.total(form, row, row, c))
@@ -152,18 +138,23 @@ def differentiate(
         x = operands.x.row(row)[c]
         return gradient, x - centre[c] if form.affine else x
 
-    sums.add_up(total, channels, terms)
+    sums.add_up(channels, terms)
 
 
 def gradient_sums(
-    s: Schedule, formula: Formula, dy: Image, out: Image | None = None, centre: Address | None = None, block: int = 0
+    s: Schedule,
+    formula: Formula,
+    dy: Image,
+    out: Image | None = None,
+    centre: Address | None = None,
+    by_image: bool = False,
 ) -> Sums:
     """With g the gradient in front of the activation: sums of g and of g * (x - centre), and g itself in `out`."""
     require_shape(formula.x.shape, dy, out)
-    sums = Sums.over(s, dy, block)
+    sums = Sums.over(s, dy, by_image)
     s.add(
         differentiate(formula.form, out is not None),
-        sums.parts,
+        sums.rows.pieces,
         backwards=True,
         operands=formula,
         dy=dy,
@@ -171,7 +162,6 @@ def gradient_sums(
         out=out,
         sums=sums,
         channels=dy.channels,
-        total=dy.pixels,
     )
     return sums
 
@@ -187,10 +177,9 @@ def mix(
     offset: Pointer,
     dx: Rows,
     channels: Value,
-    total: Value,
-    block: Value,
+    rows: Pieces,
 ) -> None:
-    first, count = e.share(e.task, block, total)
+    first, count = rows.piece(e.task)
     for row in e.range(first, first + count):
         for c in e.strips(channels):
             gradient = dy.row(row)[c] * form.activation.slope(operands.total(form, row, row, c))
@@ -200,16 +189,15 @@ def mix(
 def input_gradient(s: Schedule, formula: Formula, dy: Image, slope: Address, offset: Address, dx: Image) -> None:
     """dx = g * scale + x * slope + offset. The last two terms are what flows through a batch's statistics."""
     require_shape(formula.x.shape, dy, dx)
-    block = s.streaming_block(dx.pixels, dx.channels)
+    rows = s.streaming_cut(dx.pixels, dx.channels)
     s.add(
         mix(formula.form),
-        ceil_div(dx.pixels, block),
+        rows.pieces,
         operands=formula,
         dy=dy,
         slope=slope,
         offset=offset,
         dx=dx,
         channels=dx.channels,
-        total=dx.pixels,
-        block=block,
+        rows=rows,
     )

@@ -17,7 +17,7 @@ import numpy as np
 from convolva.kernels.emit import I32, I64, Emitter, Pointer, Strip, Value
 from convolva.kernels.images import Image, Pixels, raster, require_shape
 from convolva.kernels.memory import Address, constant
-from convolva.kernels.program import Schedule, ceil_div
+from convolva.kernels.program import Cut, Pieces, Schedule, ceil_div
 from convolva.kernels.routine import routine
 
 Mode = Literal["max", "weigh outputs", "weigh inputs"]
@@ -119,17 +119,15 @@ def reduce_ranges(
     y: Pixels,
     down: _Axis,
     across: _Axis,
-    channels: Value,
-    total: Value,
-    block: Value,
-    span: Value,
+    blocks: Pieces,
+    spans: Pieces,
 ) -> None:
-    """A task is a `block` of output pixels and a `span` of channels."""
-    index, span_index = divmod(e.task, (channels + span - 1) // span)
-    channel, span = e.share(span_index, span, channels)
+    """A task is a block of output pixels and a span of channels."""
+    index, span_index = divmod(e.task, spans.pieces)
+    channel, span = spans.piece(span_index)
     x, y, blank = x.from_channel(channel), y.from_channel(channel), e.zeros() + (-math.inf if mode == "max" else 0.0)
     combine = e.maximum if mode == "max" else Value.__add__
-    for _, n, row, column in raster(e, *e.share(index, block, total), y.height, y.width):
+    for _, n, row, column in raster(e, *blocks.piece(index), y.height, y.width):
         for strips in _registers(e, span, 4):
             results = [e.variable(blank) for _ in strips]
             for i in down.covered(row, longest):
@@ -153,19 +151,17 @@ def _unrolled(*axes: Ranges) -> int:
 
 def _reduce(s: Schedule, mode: Mode, x: Image, y: Image, down: Ranges, across: Ranges) -> None:
     require_shape((x.batch, y.height, y.width, x.channels), y)
-    block = s.streaming_block(y.pixels, ceil_div(x.area, y.area) * x.channels)
-    span = x.channels if y.pixels >= s.threads else s.block(x.channels, x.channels, s.isa.panel)
+    blocks = s.streaming_cut(y.pixels, ceil_div(x.area, y.area) * x.channels)
+    spans = Cut(x.channels, 1, 1) if y.pixels >= s.threads else s.cut(x.channels, x.channels, s.isa.panel)
     s.add(
         reduce_ranges(mode, _unrolled(down, across) if mode == "max" else 0),
-        tasks=ceil_div(y.pixels, block) * ceil_div(x.channels, span),
+        tasks=blocks.pieces * spans.pieces,
         x=x,
         y=y,
         down=down.tables(x.height, y.height),
         across=across.tables(x.width, y.width),
-        channels=x.channels,
-        total=y.pixels,
-        block=block,
-        span=span,
+        blocks=blocks,
+        spans=spans,
     )
 
 

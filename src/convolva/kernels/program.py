@@ -84,11 +84,6 @@ class Schedule:
         """
         self.steps.append(Step(routine, -tasks if backwards else tasks, scratch, routine.words(arguments), self.owner))
 
-    def block(self, total: int, most: int, multiple: int = 1) -> int:
-        """A block size, near `most` or below, that cuts `total` into an equal number of blocks for each thread."""
-        blocks = ceil_div(ceil_div(total, max(most, 1)), self.threads) * self.threads
-        return max(1, ceil_div(total, blocks * multiple)) * multiple
-
     def cut(self, total: int, most: int, unit: int = 1) -> Cut:
         """Nearly equal pieces of whole units, near `most` or below, and the same number for each thread."""
         pieces = ceil_div(ceil_div(total, most), self.threads) * self.threads
@@ -97,10 +92,6 @@ class Schedule:
     def streaming_cut(self, total: int, words_each: int) -> Cut:
         """For work that is bound by memory."""
         return self.cut(total, max(1, _TASK_WORDS // words_each, total // (8 * self.threads)))
-
-    def streaming_block(self, total: int, words_each: int) -> int:
-        """A block size for work that is bound by memory."""
-        return self.block(total, max(_TASK_WORDS // words_each, total // (8 * self.threads)))
 
 
 def _lifetimes(steps: Sequence[Step], pause: int) -> tuple[dict[Buffer, tuple[int, int]], dict[Buffer, int]]:

@@ -7,6 +7,7 @@ Winograd's version is the transpose of its forward pass, G' [(A dy A') * (B' x B
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import numpy as np
@@ -18,7 +19,7 @@ from convolva.kernels.matmul import Left, multiply
 from convolva.kernels.memory import Address, room, table, zeros
 from convolva.kernels.packing import Count, Panels, Width, pack_columns, panels, words
 from convolva.kernels.patches import Grid, Patch, move_patches
-from convolva.kernels.program import Schedule, ceil_div
+from convolva.kernels.program import Cut, Pieces, Schedule, ceil_div
 from convolva.kernels.routine import routine
 from convolva.kernels.toom_cook import Matrix, Tiling, transposed
 from convolva.kernels.weights import Filters, is_consecutive
@@ -61,16 +62,14 @@ def correlate_patches(
     dy: Pixels,
     sums: Pointer,
     groups: Value,
-    filters: Value,
     terms: Value,
-    pixels: Value,
-    share: Value,
+    parts: Pieces,
+    spans: Pieces,
     block: Value,
-    span: Value,
 ) -> None:
-    rest, span_index = divmod(e.task, (filters + span - 1) // span)
-    part, group = divmod(rest, groups)
-    (first_pixel, count), (first_filter, span) = e.share(part, share, pixels), e.share(span_index, span, filters)
+    rest, span_index = divmod(e.task, spans.pieces)
+    (part, group), filters = divmod(rest, groups), spans.total
+    (first_pixel, count), (first_filter, span) = parts.piece(part), spans.piece(span_index)
     out = Rows(sums, terms).at((part * groups + group) * filters + first_filter)
     x = x.from_channel(group * (patch.channels if patch else terms))
 
@@ -126,19 +125,17 @@ def correlate_tiles(
     dy: Pixels,
     sums: Pointer,
     groups: Value,
-    filters: Value,
     channels: Value,
-    total: Value,
     down: Value,
     across: Value,
-    share: Value,
+    parts: Pieces,
+    spans: Pieces,
     block: Value,
-    span: Value,
     zeros: Pointer,
 ) -> None:
-    rest, span_index = divmod(e.task, (filters + span - 1) // span)
-    part, group = divmod(rest, groups)
-    (first_tile, count), (first_filter, span) = e.share(part, share, total), e.share(span_index, span, filters)
+    rest, span_index = divmod(e.task, spans.pieces)
+    (part, group), filters = divmod(rest, groups), spans.total
+    (first_tile, count), (first_filter, span) = parts.piece(part), spans.piece(span_index)
     stage = Planes(e.scratch, e.isa.panel, line_pitch(block * e.isa.panel))
     totals = Planes(stage.at(0, tiling.planes), line_pitch(channels), line_pitch(span * line_pitch(channels)))
 
@@ -203,17 +200,16 @@ def add_parts(
     *,
     parts: Pointer,
     count: Value,
-    rows: Value,
+    rows: Pieces,
     length: Value,
-    block: Value,
     order: Pointer,
     out: Pointer,
 ) -> None:
-    first, some = e.share(e.task, block, rows)
+    first, some = rows.piece(e.task)
     for row in e.range(first, first + some):
         for part in e.range(1, count):
             for k in e.strips(length):
-                (parts + row * length)[k] += (parts + (part * rows + row) * length)[k]
+                (parts + row * length)[k] += (parts + (part * rows.total + row) * length)[k]
         for k in e.strips(length):
             (out + row * length)[k] = (
                 (parts + row * length)[k] if consecutive else (parts + row * length).pick(order, k)
@@ -222,16 +218,15 @@ def add_parts(
 
 def collect(s: Schedule, parts: Address, count: int, rows: int, offsets: np.ndarray, out: Address) -> None:
     """Sum `count` matrices into the first, and write each row's element `k` at `offsets[k]` in that row of `out`."""
-    length, block = len(offsets), s.streaming_block(rows, len(offsets) * count)
+    length, cut = len(offsets), s.streaming_cut(rows, len(offsets) * count)
     order = np.argsort(offsets)
     s.add(
         add_parts(is_consecutive(order)),
-        tasks=ceil_div(rows, block),
+        tasks=cut.pieces,
         parts=parts.require(count * rows * length),
         count=count,
-        rows=rows,
+        rows=cut,
         length=length,
-        block=block,
         order=table(order),
         out=out.require(rows * length),
     )
@@ -244,35 +239,32 @@ def weight_gradient(
     down, across = tiling.grid(dy.height, dy.width) if tiling else (dy.height, dy.width)
     total, block = dy.batch * down * across, 64 if tiling and dw.outputs * dw.inputs <= 1 << 16 else 128
     offsets, filters, panel = dw.offsets("yxi"), dw.outputs, s.isa.panel
-    span = ceil_div(filters, ceil_div(filters, (256 if tiling else 512)) * panel) * panel
+    spans = Cut(filters, ceil_div(filters, 256 if tiling else 512), panel)
     if total <= block * s.threads:  # too few pixels to share out
-        span = s.block(filters, span, panel)
-    spans = dw.groups * ceil_div(filters, span)
-    share = ceil_div(total, min(s.threads // np.gcd(spans, s.threads).item(), ceil_div(total, block)))
-    parts, size = ceil_div(total, share), dw.groups * filters * len(offsets)
-    in_place = parts == 1 and is_consecutive(offsets)
-    sums = dw.data.require(size) if in_place else room(parts * size)
+        spans = s.cut(filters, spans.longest, panel)
+    span, tasks = s.isa.padded(spans.longest), dw.groups * spans.pieces
+    parts = Cut(total, min(s.threads // math.gcd(tasks, s.threads), ceil_div(total, block)), 2)
+    size, in_place = dw.groups * filters * len(offsets), parts.pieces == 1 and is_consecutive(offsets)
+    sums = dw.data.require(size) if in_place else room(parts.pieces * size)
     shared: dict[str, Any] = {
         "x": x,
         "dy": dy,
         "sums": sums,
         "groups": dw.groups,
-        "filters": filters,
-        "share": share,
+        "parts": parts,
+        "spans": spans,
         "block": block,
-        "span": span,
     }
     terms = dw.inputs if tiling else len(offsets)
     operands = _packed_size(span, block, paired) + _packed_size(terms, block, paired)
     if tiling:
         s.add(
             correlate_tiles(paired, tiling, Width.last(filters, s.isa), Width.last(terms, s.isa)),
-            tasks=parts * spans,
+            tasks=parts.pieces * tasks,
             scratch=tiling.planes * (line_pitch(block * panel) + line_pitch(span * line_pitch(terms)) + operands),
             top=window.before[0],
             left=window.before[1],
             channels=terms,
-            total=total,
             down=down,
             across=across,
             zeros=zeros(panel),
@@ -282,11 +274,10 @@ def weight_gradient(
         patch = Patch.of(x, window, dw.inputs)
         s.add(
             correlate_patches(paired, patch, Width.last(filters, s.isa), Width.last(terms, s.isa)),
-            tasks=parts * spans,
+            tasks=parts.pieces * tasks,
             scratch=operands + (block * line_pitch(terms) if patch else 0),
             terms=terms,
-            pixels=total,
             **shared,
         )
     if not in_place:
-        collect(s, sums, parts, dw.groups * filters, offsets, dw.data)
+        collect(s, sums, parts.pieces, dw.groups * filters, offsets, dw.data)
