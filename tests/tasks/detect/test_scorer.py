@@ -107,7 +107,7 @@ def test_more_objects_than_cocos_limit_can_all_be_found():
     predicted = predictions(CONFIG, samples, boxes=[boxes], classes=[[0] * 160], scores=[[0.9] * 160])
     evaluation = DetectScorer(CONFIG).evaluate(predicted, samples)
     assert evaluation.metrics["mAP50"] == pytest.approx(1)
-    assert evaluation.intervals["recall"][0] < 0.99  # 160 of 160 is not certainty
+    assert max(evaluation.intervals[name][0] for name in ("recall", "mAP50")) < 0.99  # 160 of 160 is not certainty
 
 
 @pytest.mark.parametrize(("boxes", "expected"), [([], None), ([("a", 0, 0, 9, 9)], 0)])

@@ -11,9 +11,9 @@ import numpy as np
 from convolva.tasks.calibration import Claims
 from convolva.tasks.detect.decoder import Found
 from convolva.tasks.detect.matching import RECALLS, Matches, match
-from convolva.tasks.scorer import Evaluation, Interval, Scorer, bootstrap_interval
+from convolva.tasks.scorer import Evaluation, Interval, Scorer, bootstrap_interval, widened
 from convolva.tasks.spatial.boxes import mean_box
-from convolva.tasks.spatial.scoring import mean, strangers, widened, worst
+from convolva.tasks.spatial.scoring import mean, strangers, worst
 
 if TYPE_CHECKING:
     from convolva.data.records import Dataset, Sample
@@ -104,14 +104,18 @@ def _intervals(matches: Matches, found: np.ndarray, right: np.ndarray) -> dict[s
     draws = np.array(
         [matches.resampled(rows) for rows in np.random.default_rng(0).integers(count, size=(_ROUNDS, count))]
     )
-    spreads = {"mAP50-95": draws.mean(1), "mAP50": draws[:, 0]}
+    spreads, labelled = {"mAP50-95": draws.mean(1), "mAP50": draws[:, 0]}, matches.labelled.sum()
+
+    def mean_precision(name: str) -> Interval:
+        low, high = np.nanpercentile(spreads[name], (2.5, 97.5))
+        return widened((low, high), round(_mean_precisions(matches.precision)[name] * labelled), labelled)
 
     def counting(name: str) -> Interval:
         return bootstrap_interval(lambda rows: _counting(matches.labelled[rows], found[rows], right[rows])[name], count)
 
-    shares = {"precision": found.sum(), "recall": matches.labelled.sum()}
+    shares = {"precision": found.sum(), "recall": labelled}
     return (
-        {name: tuple(np.nanpercentile(values, (2.5, 97.5))) for name, values in spreads.items()}
+        {name: mean_precision(name) for name in spreads}
         | {name: widened(counting(name), right.sum(), total) for name, total in shares.items() if total}
         | {"count_error": counting("count_error")}
     )

@@ -10,8 +10,8 @@ import numpy as np
 from convolva.errors import InputError
 from convolva.tasks.calibration import Claims
 from convolva.tasks.landmarks.labels import extents, poses
-from convolva.tasks.scorer import Evaluation, Scorer
-from convolva.tasks.spatial.scoring import intervals, mean, strangers, widened, worst
+from convolva.tasks.scorer import Evaluation, Scorer, widened
+from convolva.tasks.spatial.scoring import intervals, mean, strangers, worst
 
 if TYPE_CHECKING:
     from convolva.data.records import Sample
@@ -39,6 +39,8 @@ class LandmarksScorer(Scorer):
             raise InputError(f"None of these {len(samples):,} pictures has a labelled point. Give some that do.")
         figures = _figures(_points(predictions), truth, sizes)
         errors, spans = figures["pixel_error"], intervals(figures)
+        if spans:
+            spans["pck"] = widened(spans["pck"], int(np.nansum(figures["pck"])), np.isfinite(errors).sum())
         by_sight = {"score_visible": scores[visible], "score_hidden": scores[~visible]}
         fractions = truth / sizes[:, None]
         usual = np.nansum(fractions, 0) / np.isfinite(fractions).sum(0).clip(1)
@@ -49,7 +51,7 @@ class LandmarksScorer(Scorer):
             metrics=_means(figures)
             | {"median_pixel_error": float(np.nanmedian(errors))}
             | {name: mean(values) for name, values in by_sight.items() if values.size},
-            intervals=spans | {"pck": widened(spans["pck"], int(np.nansum(figures["pck"])), np.isfinite(errors).sum())},
+            intervals=spans,
             per_name={
                 name: {"images": int(np.isfinite(truth[:, column, 0]).sum())}
                 | _means({figure: values[:, column] for figure, values in figures.items()})

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 import numpy as np
 
 from convolva.errors import InputError
-from convolva.tasks.scorer import WORST, Interval, Mistake, bootstrap_interval, proportion_interval
+from convolva.tasks.scorer import WORST, Interval, Mistake, bootstrap_interval
 
 
 def mean(values: np.ndarray) -> float:
@@ -17,18 +17,16 @@ def mean(values: np.ndarray) -> float:
 
 
 def intervals(figures: Mapping[str, np.ndarray]) -> dict[str, Interval]:
-    """For the mean of each figure. A row is a picture, drawn whole: errors within one picture go together."""
+    """For the mean of each figure. A row is a picture, drawn whole: errors within one picture go together.
+
+    One picture alone shows no spread, and gets no interval.
+    """
 
     def interval(values: np.ndarray) -> Interval:
         return bootstrap_interval(lambda rows: mean(values[rows]), len(values))
 
-    return {name: interval(values) for name, values in figures.items() if not np.isnan(values).all()}
-
-
-def widened(interval: Interval, hits: int, count: int) -> Interval:
-    """A bootstrap of a share, and at least Wilson's interval: where all is right, resampling sees no doubt at all."""
-    low, high = proportion_interval(hits, count)
-    return min(interval[0], low), max(interval[1], high)
+    known = {name: np.isfinite(values).reshape(len(values), -1).any(1).sum() for name, values in figures.items()}
+    return {name: interval(values) for name, values in figures.items() if known[name] > 1}
 
 
 def worst(images: Sequence[str], badness: np.ndarray, message: Callable[[int], str]) -> list[Mistake]:
