@@ -116,6 +116,21 @@ def test_a_branch_that_is_thrown_away_still_moves_its_statistics():
     check_training(Function(lambda m, x: (m.lost(x), m.kept(x))[1], **parts), batch())
 
 
+@pytest.mark.parametrize("precision", ["float32", "fast"])
+@pytest.mark.parametrize("bias", [False, True])
+def test_a_large_dense_layer_on_a_few_rows(guarded, precision, bias):
+    network = nn.Sequential(
+        nn.Conv2d(3, 16, 3), nn.Flatten(), nn.Linear(2304, 1000, bias), nn.Tanh(), nn.Linear(1000, 3)
+    )
+    check_training(network, batch(), precision)
+
+
+def test_a_norm_and_an_activation_under_a_pool(guarded):
+    check_training(
+        nn.Sequential(nn.Conv2d(3, 8, 3, bias=False), nn.BatchNorm2d(8), nn.ReLU(), nn.MaxPool2d(2)), batch()
+    )
+
+
 def test_dropout_and_computed_weights():
     layers = nn.utils.parametrizations.weight_norm(nn.Conv2d(3, 8, 3)), nn.Flatten(), nn.Dropout(), nn.Linear(1152, 2)
     same_gradients(nn.Sequential(*layers), lambda module: module(batch()).square().sum().backward())

@@ -24,6 +24,7 @@ class Backward:
     differentiable: set[int]
     gradients: dict[int, Image]  # so far. It starts with those of the outputs
     target: Callable[[int], Address]  # new room for a gradient of that weight
+    destinations: dict[int, Image]  # where the gradients of the inputs are wanted
     _owned: set[int] = field(default_factory=set)  # nodes whose gradient nothing else reads, so it can be added to
 
     def run(self, records: Sequence[Record]) -> None:
@@ -39,7 +40,9 @@ class Backward:
         """Have `write(dx, addend)` add to the gradient of a node."""
         if node in self.differentiable:
             earlier = self.gradients.get(node)
-            self.gradients[node] = earlier if earlier and node in self._owned else like.blank()
+            self.gradients[node] = (
+                earlier if earlier and node in self._owned else self.destinations.get(node) or like.blank()
+            )
             self._owned.add(node)
             write(self.gradients[node], earlier)
 
@@ -56,19 +59,25 @@ class Backward:
 
     def _layer(self, record: Record, dy: Image) -> None:
         layer, owned = record.layer, record.layer.output in self._owned
-        if layer.pool and (x := record.pooled):
-            pooling.maximum_gradient(self.s, x, record.output, dy, dy := x.blank(), *ranges(layer.pool, x))
-            owned = True
         sums = None
         if record.formula and record.affine:
+            dy, owned = self._unpool(record, dy), owned or bool(layer.pool)
             dy, owned = self._norm(record, record.formula, record.affine, dy, owned), True
         elif record.formula:
             if layer.activation:
-                sums = pointwise.gradient_sums(self.s, record.formula, dy, dy := dy if owned else dy.blank())
+                # Only an activation whose slope shows in its output is pooled, so the smaller image will do.
+                formula = replace(record.formula, x=record.output) if layer.pool else record.formula
+                sums = pointwise.gradient_sums(self.s, formula, dy, dy := dy if owned else dy.blank())
                 owned = True
+            dy = self._unpool(record, dy)
             if layer.addend is not None:
                 self._give(layer.addend, dy, owned := False)
         self._core(record, dy, owned, sums)
+
+    def _unpool(self, record: Record, dy: Image) -> Image:
+        if record.layer.pool and (x := record.pooled):
+            pooling.maximum_gradient(self.s, x, record.output, dy, dy := x.blank(), *ranges(record.layer.pool, x))
+        return dy
 
     def _norm(self, record: Record, formula: Formula, affine: batch_norm.Affine, dy: Image, owned: bool) -> Image:
         layer, x = record.layer, formula.x

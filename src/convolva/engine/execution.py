@@ -183,12 +183,9 @@ class Execution:
         return step.sources if isinstance(step, _Step) else self.graph[step].inputs
 
     def fallbacks(self) -> list[str]:
-        """Each foreign operation, but for the counting of batches."""
         nodes = ((self.graph[step].name, self.graph[step].op) for step in self._steps if isinstance(step, int))
         return [
-            f"{name}: {op.name}".removeprefix(": ")
-            for name, op in nodes
-            if isinstance(op, Foreign) and not op.has_effect
+            f"{name}: {op.name}".removeprefix(": ") for name, op in nodes if isinstance(op, Foreign) and not op.is_chore
         ]
 
     def __call__(self, inputs: Sequence[Tensor]) -> Any:

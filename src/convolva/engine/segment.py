@@ -86,14 +86,17 @@ class Segment:
 
             def target(node: int) -> Address:
                 self.gradients.append(node)
-                passed.append(Buffer(weights[node].size if node in weights else images[node].data.buffer.size))
+                passed.append(Buffer(weights[node].size))
                 return Address(passed[-1])
 
-            backward = Backward(s, set(differentiable), given, target)
+            wanted = {node: images[node].blank() for node in run.inputs if node in differentiable}
+            backward = Backward(s, set(differentiable), given, target, wanted)
             backward.run(forward.records)
-            for node in (node for node in run.inputs if node in backward.gradients):
-                gradient = Image(target(node), *images[node].shape, images[node].channels)
-                pointwise.apply(s, Formula(backward.gradients[node]), gradient)
+            for node, gradient in ((node, image) for node, image in wanted.items() if node in backward.gradients):
+                if backward.gradients[node] != gradient:
+                    pointwise.apply(s, Formula(backward.gradients[node]), gradient)
+                self.gradients.append(node)
+                passed.append(gradient.data.buffer)
                 n, h, w, c = gradient.shape
                 self._layouts[node] = (n, h, w, c), (4 * h * w * c, 4 * w * c, 4 * c, 4)
         self._sizes = [buffer.size for buffer in passed[len(passed) - len(self.gradients) :]]

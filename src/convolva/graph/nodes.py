@@ -113,6 +113,7 @@ class Foreign:
     call: Callable[..., Any] = field(compare=False)
     uses: tuple[Use, ...]
     has_effect: bool = False
+    is_chore: bool = False  # bookkeeping around a kernel, and not worth reporting as a fallback
     macs: int = 0
     arguments: tuple[Any, Any] = field(default=((), None), compare=False)  # and keywords, with shapes for tensors
 

@@ -102,13 +102,26 @@ def _pad(t: Tracer, x: Tensor, pad: Sequence[int], mode: str = "constant", value
 def _linear(t: Tracer, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     view = t.view(x)
     require(view in ("flat", "last") and weight.ndim == 2 and weight.shape[1] == x.shape[-1])
-    # Packing a large matrix at every step costs more than PyTorch takes to use it on a few rows.
-    require(not (t.differentiable and weight.numel() > 1 << 22 and x.shape[:-1].numel() < 256))
+    if t.differentiable and view == "flat" and weight.numel() > 1 << 21 and len(x) <= 64:
+        return _linear_transposed(t, x, weight, bias)
     source = t.image(x, view)
     n, _, height, width = t.nodes[source].image
     window = Window((height, width) if view == "flat" else (1, 1))
     shape = n, len(weight), *window.output(height, width)
     return t.add(nodes.Conv(window, dense=True), shape, [source], (t.weight(weight), t.vector(bias, len(weight))), view)
+
+
+def _linear_transposed(t: Tracer, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """(weight @ x')'. Training packs the filters at every step, so let those be the few rows and not the matrix."""
+    require(weight.dtype == x.dtype)
+    rows, filters = (t.foreign(Tensor.contiguous, (each,), {}, is_chore=True) for each in (weight, x))
+    shape, source = (len(weight), len(x), 1, 1), t.image(rows, "flat")
+    y = t.add(nodes.Conv(Window(), dense=True), shape, [source], (t.weight(filters), None), "flat")
+    return t.foreign(_transposed_plus, (y, bias), {}, is_chore=True)
+
+
+def _transposed_plus(y: Tensor, bias: Tensor | None) -> Tensor:
+    return y.T.contiguous() if bias is None else y.T.contiguous() + bias
 
 
 def _channelwise(t: Tracer, x: Tensor, op: nodes.Op, weights: Sequence[Tensor | None], view: nodes.View) -> Tensor:

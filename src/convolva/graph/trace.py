@@ -206,7 +206,7 @@ class Tracer(TorchFunctionMode):
         self._uses[id(x)] = self.use(new)
         return x
 
-    def foreign(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    def foreign(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any], is_chore: bool = False) -> Any:
         name = _name(function)
         leaves, structure = pytree.tree_flatten((tuple(args), kwargs))
         tensors = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
@@ -215,7 +215,9 @@ class Tracer(TorchFunctionMode):
         # A count of batches needs no meta kernel, and those take a second to import.
         if name == "add_" and len(tensors) == 1 and self.is_held(tensors[0]) and not tensors[0].is_floating_point():
             self._append(
-                Foreign(name, partial(_replay, function, template, structure, False), uses, True), (), [uses[0].node]
+                Foreign(name, partial(_replay, function, template, structure, False), uses, True, True),
+                (),
+                [uses[0].node],
             )
             return tensors[0]
 
@@ -236,7 +238,7 @@ class Tracer(TorchFunctionMode):
         first = twins[0] if any(written) else results[0]
         call = partial(_replay, function, template, structure, any(written))
         arguments = pytree.tree_unflatten([tuple(x.shape) if isinstance(x, Tensor) else x for x in leaves], structure)
-        op = Foreign(name, call, uses, macs=_foreign_macs(name, twins, first), arguments=arguments)
+        op = Foreign(name, call, uses, is_chore=is_chore, macs=_foreign_macs(name, twins, first), arguments=arguments)
         whole = self._append(op, first.shape, [use.node for use in uses])
         if any(written):
             if first.shape != tensors[0].shape:
