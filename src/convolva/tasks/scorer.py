@@ -52,7 +52,7 @@ class Evaluation:
         width = max(map(len, self.metrics))
         lines = [f"{_SPLITS.get(self.split, 'All')} pictures: {self.images:,}"]
         for name, value in self.metrics.items():
-            line = f"  {name:<{width}} {value:{'7,' if isinstance(value, int) else '7.3f'}}"
+            line = f"  {name:<{width}} {_cell(value):>7}"
             if name in self.intervals:
                 line += "   95% interval {:.3f} to {:.3f}".format(*self.intervals[name])
             lines.append(line + (f"   guess {self.guess_metrics[name]:.3f}" if name in self.guess_metrics else ""))
@@ -75,7 +75,7 @@ _SPLITS = {"train": "Training", "val": "Validation", "test": "Test"}
 def _cell(value: float | None) -> str:
     if value is None or np.isnan(value):
         return "-"
-    return str(value) if isinstance(value, int | np.integer) else f"{value:.3f}"
+    return f"{value:,}" if isinstance(value, int | np.integer) else f"{value:.3f}"
 
 
 class Scorer(ABC):
@@ -119,7 +119,7 @@ class Scorer(ABC):
         return self.config
 
 
-def proportion_interval(hits: int, count: int) -> Interval:
+def proportion_interval(hits: float, count: float) -> Interval:
     """Wilson's interval, which stays honest for few pictures and at 100%."""
     z2 = 1.959964**2
     centre = (hits + z2 / 2) / (count + z2)
@@ -132,3 +132,9 @@ def bootstrap_interval(statistic: Callable[[np.ndarray], float], count: int, rou
     rng = np.random.default_rng(0)
     low, high = np.nanpercentile([statistic(rng.integers(count, size=count)) for _ in range(rounds)], (2.5, 97.5))
     return float(low), float(high)
+
+
+def widened(interval: Interval, hits: float, count: float) -> Interval:
+    """A bootstrap of a share, and at least Wilson's interval: where all is right, resampling sees no doubt at all."""
+    low, high = proportion_interval(hits, count)
+    return min(interval[0], low), max(interval[1], high)

@@ -85,6 +85,18 @@ def test_an_unknown_class_counts_as_wrong():
     assert "z" in evaluation.notes[0]
 
 
+@pytest.mark.parametrize("multi_label", [False, True])
+def test_a_perfect_score_on_few_pictures_leaves_doubt(multi_label):
+    scorer, *inputs = judged(np.eye(7)[:3], "abc", multi_label)
+    assert all(low < 0.5 and high == pytest.approx(1) for low, high in scorer.evaluate(*inputs).intervals.values())
+
+
+def test_a_rare_class_widens_the_balanced_interval():
+    scorer, *inputs = judged(np.eye(7)[[0] * 200 + [1]], "a" * 200 + "b")
+    intervals = scorer.evaluate(*inputs).intervals
+    assert intervals["balanced_accuracy"][0] < 0.6 < 0.98 < intervals["accuracy"][0]
+
+
 @given(st.integers(0, 500), st.integers(0, 500))
 def test_the_interval_is_scipys(hits, misses):
     count = hits + misses or 1

@@ -16,7 +16,7 @@ from convolva.errors import InputError
 from convolva.tasks.calibration import Claims, fit_temperature
 from convolva.tasks.classify.decoder import TOP
 from convolva.tasks.classify.labels import UNKNOWN, class_indices, label_matrix
-from convolva.tasks.scorer import WORST, Evaluation, Mistake, Scorer, bootstrap_interval, proportion_interval
+from convolva.tasks.scorer import WORST, Evaluation, Mistake, Scorer, bootstrap_interval, proportion_interval, widened
 
 if TYPE_CHECKING:
     from convolva.data.records import Sample
@@ -83,11 +83,9 @@ class ClassifyScorer(Scorer):
         ranks = _ranks(scores, truth)
         hits = {"accuracy": int(np.sum(ranks == 0)), "top5": int(np.sum(ranks < TOP))}
         members = np.unique([sample.labels[0] for sample in samples], return_inverse=True)[1]
-
-        def balanced_accuracy(rows: np.ndarray) -> float:
-            sizes, right = np.bincount(members[rows]), np.bincount(members[rows], ranks[rows] == 0)
-            return float(np.mean(right[sizes > 0] / sizes[sizes > 0]))
-
+        balanced = float(np.mean(np.bincount(members, ranks == 0) / np.bincount(members)))
+        # A mean of recalls is as sure as a share of this many pictures: a rare class makes them few.
+        effective = float((members.max() + 1) ** 2 / np.sum(1 / np.bincount(members)))
         sizes = Counter(sample.labels[0] for sample in samples)
         commonest, most = sizes.most_common(1)[0]
         classes = np.arange(len(names))
@@ -97,10 +95,9 @@ class ClassifyScorer(Scorer):
         return Evaluation(
             task=self.config.task,
             images=count,
-            metrics={name: right / count for name, right in hits.items()}
-            | {"balanced_accuracy": balanced_accuracy(rows)},
+            metrics={name: right / count for name, right in hits.items()} | {"balanced_accuracy": balanced},
             intervals={name: proportion_interval(right, count) for name, right in hits.items()}
-            | {"balanced_accuracy": bootstrap_interval(balanced_accuracy, count)},
+            | {"balanced_accuracy": proportion_interval(balanced * effective, effective)},
             per_name=_per_name(names, chosen[:, None] == classes, truth[:, None] == classes),
             guess=f"always the commonest class, {commonest}",
             guess_metrics={"accuracy": most / count, "balanced_accuracy": 1 / len(sizes)},
@@ -132,15 +129,17 @@ class ClassifyScorer(Scorer):
             message = "; ".join(f"{verb} {_some(labels)}" for verb, labels in wrong.items() if len(labels))
             return Mistake(samples[row].name, float(errors[row]), message)
 
+        metrics, cases = _label_metrics(scores, truth, threshold), max(int(truth.sum()), 1)
+        spreads = {
+            "mAP": bootstrap_interval(lambda rows: _mean_precision(scores[rows], truth[rows]), count, rounds=50),
+            "f1": bootstrap_interval(lambda rows: 2 * hits[rows].sum() / max(claims[rows].sum(), 1), count),
+        }
         return Evaluation(
             task=self.config.task,
             images=count,
-            metrics=_label_metrics(scores, truth, threshold),
-            intervals={
-                "mAP": bootstrap_interval(lambda rows: _mean_precision(scores[rows], truth[rows]), count, rounds=50),
-                "f1": bootstrap_interval(lambda rows: 2 * hits[rows].sum() / max(claims[rows].sum(), 1), count),
-                "exact_match": proportion_interval(int(exact.sum()), count),
-            },
+            metrics=metrics,
+            intervals={name: widened(spread, metrics[name] * cases, cases) for name, spread in spreads.items()}
+            | {"exact_match": proportion_interval(int(exact.sum()), count)},
             per_name={
                 name: figures | {"average_precision": precisions[self.config.names.index(name)]}
                 for name, figures in _per_name(self.config.names, given, truth).items()
