@@ -5,29 +5,40 @@ model.predict(["new.jpg"])
 """
 
 from importlib import import_module
+from typing import TYPE_CHECKING
 
-# Each name is imported when it is first used, because PyTorch takes seconds and prediction does without it.
-_EXPORTS = {
-    "InputError": "convolva.errors",
-    "Model": "convolva.model",
-    "accelerate": "convolva.engine",
-    "load": "convolva.model",
-    "summary": "convolva.summaries",
-    "train": "convolva.model.making",
-}
-_MODULES = ("nets", "ops")
+__version__ = "0.1.0"
+__all__ = ["Failure", "InputError", "Model", "accelerate", "load", "nets", "ops", "read_image", "summary", "train"]
 
-__all__ = [*_EXPORTS, *_MODULES]
+if TYPE_CHECKING:
+    from convolva import nets, ops
+    from convolva.data.images import read_image
+    from convolva.engine import accelerate
+    from convolva.errors import InputError
+    from convolva.model import Failure, Model, load
+    from convolva.model.making import train
+    from convolva.summaries import summary
+else:
+    # Each name is imported when it is first used, because PyTorch takes seconds and prediction does without it.
+    _HOMES = {
+        "Failure": "model",
+        "InputError": "errors",
+        "Model": "model",
+        "accelerate": "engine",
+        "load": "model",
+        "read_image": "data.images",
+        "summary": "summaries",
+        "train": "model.making",
+    }
 
-
-def __getattr__(name: str) -> object:
-    if name in _MODULES:
-        return import_module(f"convolva.{name}")
-    if name not in _EXPORTS:
-        raise AttributeError(f"module 'convolva' has no attribute {name!r}")
-    export = globals()[name] = getattr(import_module(_EXPORTS[name]), name)
-    return export
+    def __getattr__(name: str) -> object:
+        if name not in __all__:
+            raise AttributeError(f"module 'convolva' has no attribute {name!r}")
+        if name not in _HOMES:
+            return import_module(f"convolva.{name}")
+        export = globals()[name] = getattr(import_module(f"convolva.{_HOMES[name]}"), name)
+        return export
 
 
 def __dir__() -> list[str]:
-    return sorted(__all__)
+    return __all__

@@ -3,12 +3,15 @@
 Every command's module is imported at each start, so each imports the rest of the package inside its function.
 """
 
+import os
 import sys
 from collections.abc import Sequence
 from importlib import import_module
+from typing import Annotated
 
 import typer
 
+from convolva import __version__
 from convolva.console import note
 from convolva.errors import InputError
 
@@ -34,16 +37,34 @@ def application() -> typer.Typer:
         rich_markup_mode=None,  # Rich would double the time that --help takes
         context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
     )
-    app.callback()(lambda: None)
+    app.callback()(_options)
     for name in COMMANDS:
         app.command(name)(getattr(import_module(f"convolva.cli.{name}"), name))
     return app
 
 
+def _show_version(asked: bool) -> None:
+    if asked:
+        print(f"convolva {__version__}")
+        raise typer.Exit
+
+
+def _options(
+    version: Annotated[bool, typer.Option("--version", callback=_show_version, help="Print the version.")] = False,
+) -> None:
+    """Those that come before a command."""
+
+
 def main(arguments: Sequence[str] | None = None) -> None:
     """Exit with 0 on success, 2 for a mistake in the call or the input, and 1 for anything else."""
     try:
-        application()(arguments, prog_name="convolva")
+        try:
+            application()(arguments, prog_name="convolva")
+        finally:
+            print(end="", flush=True)  # here, where a failure can still be answered
+    except BrokenPipeError:  # the reader, such as `head`, has seen enough
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or Python would flush again as it exits
+        sys.exit(1)
     except (InputError, OSError) as error:
         note(f"error: {error}")
         sys.exit(2 if isinstance(error, InputError) else 1)

@@ -47,7 +47,7 @@ def predict(
             writers.append(stack.enter_context(drawings(explain, paths, partial(predictor.explain, threads=1))))
         writers += [stack.enter_context(table(csv, predictor.decoder.columns))] if csv else []
         # On a terminal the answers themselves show the progress.
-        watched = sys.stdout.isatty()
+        watched = sys.stdout and sys.stdout.isatty()
         advance = stack.enter_context(progress("Predicting", len(paths), show=len(paths) > 1 and not watched))
         for result in results:
             print(json.dumps(result.json()) if as_json else printable(f"{result.image}: {result.describe()}"))
