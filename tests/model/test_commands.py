@@ -55,6 +55,26 @@ def test_drawings_keep_pictures_of_one_name_apart_and_never_replace_them(run_fol
     assert (refused.status, "would overwrite" in refused.err) == (2, True)
 
 
+@pytest.mark.parametrize(
+    ("option", "name", "kept"),
+    [("--csv", "00.png", "00.png"), ("--csv", "labels.csv", "labels.csv"), ("--draw", ".", "00.png")],
+)
+def test_predict_replaces_no_file_of_the_users(run_folder, data, tmp_path, option, name, kept):
+    shutil.copy(data / "train" / "bars" / "00.png", tmp_path)
+    (tmp_path / "labels.csv").write_text("image,label\n00.png,bars\n")
+    before = (tmp_path / kept).read_bytes()
+    outcome = run("predict", run_folder, data / "test" / "disc" / "00.png", option, tmp_path / name)
+    assert (outcome.status, "would overwrite" in outcome.err) == (2, True)
+    assert (tmp_path / kept).read_bytes() == before
+
+
+def test_predict_replaces_its_own_files(run_folder, data, tmp_path):
+    png, jpeg = shutil.copy(data / "test" / "disc" / "00.png", tmp_path), tmp_path / "00.jpg"
+    Image.open(png).save(jpeg)
+    arguments = ("predict", run_folder, png, jpeg, "--csv", tmp_path / "answers.csv", "--draw", tmp_path / "drawn")
+    assert [run(*arguments).status for _ in range(2)] == [0, 0]
+
+
 def test_eval_prints_the_documented_keys(run_folder, data):
     printed = json.loads(run("eval", run_folder, data, "--json").out)
     low, high = printed["intervals"]["accuracy"]
@@ -113,6 +133,22 @@ def test_train_names_a_truncated_picture_and_goes_on(tmp_path, monkeypatch):
     assert weights_of(tmp_path / "shapes-model") == weights_of(tmp_path / "shapes-model-2")
     assert run("train", ".", *QUICKLY, "--seed", 1, "--overwrite").status == 0
     assert weights_of(tmp_path / "shapes-model") != weights_of(tmp_path / "shapes-model-2")
+
+
+def test_a_class_of_the_test_split_alone_is_no_output(tmp_path):
+    write_classes(tmp_path / "data" / "train", each=4, shapes=["bars", "stripes"])
+    write_classes(tmp_path / "data" / "test", each=2, seed=1)
+    outcome = run("train", tmp_path / "data", "--out", tmp_path / "run", *QUICKLY)
+    assert json.loads((tmp_path / "run" / "config.json").read_text())["names"] == ["bars", "stripes"]
+    assert "not taught count as wrong: disc" in outcome.out
+
+
+def test_a_test_split_that_cannot_be_scored_does_not_cost_the_model(tmp_path):
+    write_classes(tmp_path / "data" / "train", each=4)
+    write_classes(tmp_path / "data" / "test", each=2, seed=1, shapes=["cats", "dogs"])
+    outcome = run("train", tmp_path / "data", "--out", tmp_path / "run", *QUICKLY)
+    assert (outcome.status, "The test split is not scored" in outcome.err) == (0, True)
+    assert run("predict", tmp_path / "run", tmp_path / "data" / "test").status == 0
 
 
 def test_the_demo_learns_digits(tmp_path):

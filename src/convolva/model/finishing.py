@@ -11,7 +11,9 @@ import numpy as np
 
 from convolva import tasks
 from convolva.backend import Backend
+from convolva.console import note
 from convolva.data.checks import class_counts
+from convolva.errors import InputError
 from convolva.model import folder
 from convolva.model.predictor import Model
 from convolva.model.reporting import write_report
@@ -46,8 +48,11 @@ def finish(
     evaluations = [replace(evaluation, split="val" if len(pictures.val) else "train", notes=notes)]
     scored = Scored(pictures.store, lesson.judged, validation, evaluations[0])
     if len(pictures.test):
-        scored = model.score(pictures.store, pictures.test, "test")
-        evaluations.append(scored.evaluation)
+        try:
+            scored = model.score(pictures.store, pictures.test, "test")
+            evaluations.append(scored.evaluation)
+        except InputError as error:  # labels that cannot be scored must not cost the model
+            note(f"The test split is not scored. {error}")
 
     record = {
         "options": asked,
@@ -72,7 +77,7 @@ def finish(
     write_report(out / folder.REPORT, model, scored, pictures.findings, seen)
     model.warm_up()
     if len(outcome.history) > 1:
-        say(f"Kept epoch {outcome.best.number}, the best by validation")
+        say(f"Kept epoch {outcome.best.number}, the best {'by validation' if len(pictures.val) else 'in training'}")
     say("\n".join(evaluation.headline() for evaluation in evaluations))
     return model
 

@@ -10,9 +10,9 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
 
-from PIL import Image
+from PIL import ExifTags, Image
 
-from convolva.data.images import read_image
+from convolva.data.images import UnreadableImage, opened, read_image
 from convolva.errors import InputError
 from convolva.kernels.openmp import thread_count
 from convolva.model.predictor import Failure
@@ -21,11 +21,14 @@ from convolva.tasks.decoder import Result, plain
 Writer = Callable[[Result], None]
 
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "\n")
+_SOFTWARE = "Convolva"  # signs a drawing, so that a later one may replace it
 
 
 @contextmanager
 def table(path: Path, columns: Sequence[str]) -> Iterator[Writer]:
     try:
+        if path.is_file() and not _is_our_table(path):
+            raise InputError(f"--csv would overwrite {path}, which is not a table of answers. Give it another name.")
         path.parent.mkdir(parents=True, exist_ok=True)
         # Without the byte-order mark, Excel misreads every name that is not ASCII.
         file = path.open("w", encoding="utf-8-sig", errors="backslashreplace", newline="")
@@ -44,6 +47,13 @@ def table(path: Path, columns: Sequence[str]) -> Iterator[Writer]:
         yield write
 
 
+def _is_our_table(path: Path) -> bool:
+    """Or empty. A slip must not replace the user's labels, or the first picture of `--csv photos/*`."""
+    with path.open(encoding="utf-8-sig", errors="replace") as file:
+        header = file.readline(1 << 20).rstrip()
+    return not path.stat().st_size or (header.startswith("image,") and header.endswith(",error"))
+
+
 def _inert(cell: object) -> object:
     """A spreadsheet runs text that looks like a formula, unless an apostrophe comes first."""
     risky = isinstance(cell, str) and (cell.startswith(_FORMULA_STARTS) or cell.lstrip().startswith(_FORMULA_STARTS))
@@ -51,7 +61,7 @@ def _inert(cell: object) -> object:
 
 
 def mirrored_paths(folder: Path, images: Sequence[str]) -> dict[str, Path]:
-    """Where in `folder` to write a picture for each of these: laid out as they are, and never over one of them."""
+    """Where in `folder` to write a picture for each of these: laid out as they are, and over no original."""
     sources = {image: Path(os.path.abspath(image)) for image in images}  # noqa: PTH100 (links keep their names)
     root = os.path.commonpath([source.parent for source in sources.values()])
     originals = {source.resolve() for source in sources.values()}
@@ -60,9 +70,17 @@ def mirrored_paths(folder: Path, images: Sequence[str]) -> dict[str, Path]:
         # Any other suffix stays in the name, so that a.tif and a.bmp do not meet.
         name = source.name if source.suffix.lower() in (".jpg", ".jpeg", ".png") else f"{source.name}.png"
         targets[image] = target = folder / source.relative_to(root).with_name(name)
-        if target.resolve() in originals:
+        if target.resolve() in originals or (target.exists() and not _is_our_drawing(target)):
             raise InputError(f"Drawing into {folder} would overwrite the picture {target}. Choose another folder.")
     return targets
+
+
+def _is_our_drawing(path: Path) -> bool:
+    try:
+        with opened(path) as picture:
+            return picture.getexif().get(ExifTags.Base.Software) == _SOFTWARE
+    except UnreadableImage:
+        return not path.stat().st_size
 
 
 def _original(image: str) -> Image.Image:
@@ -82,7 +100,9 @@ def drawings(folder: Path, images: Sequence[str], canvas: Callable[[str], Image.
         picture, target = canvas(result.image), targets[result.image]
         result.draw(picture)
         target.parent.mkdir(parents=True, exist_ok=True)
-        picture.save(target, quality=90, compress_level=1)
+        signature = Image.Exif()
+        signature[ExifTags.Base.Software] = _SOFTWARE
+        picture.save(target, quality=90, compress_level=1, exif=signature)
 
     pending: deque[Future[None]] = deque()
 

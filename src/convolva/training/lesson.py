@@ -13,7 +13,7 @@ from convolva import nets, tasks
 from convolva.console import progress
 from convolva.data.formats import read_dataset
 from convolva.data.prepare import Prepared, prepare
-from convolva.data.records import Dataset, Sample
+from convolva.data.records import Dataset, Sample, counted
 from convolva.data.resize import Resize
 from convolva.data.splits import with_validation
 from convolva.data.survey import survey
@@ -64,12 +64,12 @@ def prepare_lesson(data: Path, options: Options, say: Callable[[str], None], sho
     dataset, learner = tasks.scorer_for(task).prepare(dataset), tasks.learner_for(task)
 
     # The test split steers nothing, the recipe included.
-    known = replace(dataset, samples=tuple(sample for sample in dataset.samples if sample.split != "test"))
+    known = _without_test(dataset)
     if not known.samples:
         raise InputError(f"{data} has test pictures only. Give the training pictures, or the folder that holds both.")
     seen = survey(known.samples)
     recipe = choose_recipe(learner, known, seen, options.asked())
-    say(f"Learning to {task} from {len(dataset.samples):,} pictures" + _names(dataset))
+    say(f"Task {task}, from {counted(len(dataset.samples), 'picture')}" + _names(known))
     say(describe_network(recipe))
 
     pretrained = recipe.transfer != "none"
@@ -79,7 +79,7 @@ def prepare_lesson(data: Path, options: Options, say: Callable[[str], None], sho
     if options.weights:
         source = {"source": Path(options.weights).name, "licence": "unknown"}
     config = Config(
-        task, recipe.model, dataset.names, resize, usual.mean, usual.std, settings=recipe.settings, pretrained=source
+        task, recipe.model, known.names, resize, usual.mean, usual.std, settings=recipe.settings, pretrained=source
     )
     # Before the pictures are decoded, so that a mistake in the network or a failed download shows at once.
     network = learner.build(config, pretrained, options.weights)
@@ -94,8 +94,16 @@ def prepare_lesson(data: Path, options: Options, say: Callable[[str], None], sho
     say(f"  {'split':<10} {len(pictures.train):,} train, {len(pictures.val):,} validation, {len(pictures.test):,} test")
     if not pretrained:
         config = _normalised_by(pictures, config)
-    taught = replace(dataset, samples=tuple(pictures.store.samples[index] for index in pictures.train))
+    taught = replace(known, samples=tuple(pictures.store.samples[index] for index in pictures.train))
     return Lesson(network, learner(config, recipe, taught), pictures)
+
+
+def _without_test(dataset: Dataset) -> Dataset:
+    """A class that only test pictures have gets no output, and is scored as one that the model was not taught."""
+    known = tuple(sample for sample in dataset.samples if sample.split != "test")
+    everywhere, here = ({name for sample in some for name in sample.labels} for some in (dataset.samples, known))
+    strangers = everywhere - here
+    return replace(dataset, samples=known, names=tuple(name for name in dataset.names if name not in strangers))
 
 
 def _names(dataset: Dataset) -> str:
