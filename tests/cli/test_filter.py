@@ -1,3 +1,6 @@
+import errno
+import os
+
 import numpy as np
 import pytest
 from command_line import run
@@ -77,7 +80,7 @@ def test_colours_and_exact_values(tmp_path):
         ("0,5 0,5", "a.png", "decimal"),
         ("box", "a.docx", ".png"),
         ("box", "stripe.png", "being filtered"),
-        ("box", "stripe.png/a.png", "can be written"),
+        ("box", "stripe.png/a.png", "cannot be written"),
     ],
 )
 def test_mistakes_are_named_and_change_nothing(stripe, kernel, out, message):
@@ -85,3 +88,14 @@ def test_mistakes_are_named_and_change_nothing(stripe, kernel, out, message):
     outcome = run("filter", stripe, "--kernel", kernel, "--out", stripe.parent / out)
     assert outcome.status == 2 and message in outcome.err
     assert list(stripe.parent.iterdir()) == [stripe] and stripe.read_bytes() == before
+
+
+def test_a_full_disk_leaves_the_earlier_result(stripe, monkeypatch):
+    def refuse(_):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    out = stripe.with_name("earlier.png")
+    out.write_bytes(b"earlier")
+    monkeypatch.setattr(os, "fsync", refuse)
+    outcome = run("filter", stripe, "--kernel", "box", "--out", out)
+    assert (outcome.status, "No space left" in outcome.err, out.read_bytes()) == (1, True, b"earlier")

@@ -28,6 +28,7 @@ def filter(
     import numpy as np
     from PIL import Image
 
+    from convolva.atomic import writable, write_together
     from convolva.data.images import read_image
     from convolva.filtering import parse_kernel, to_picture
     from convolva.ops import correlate
@@ -38,7 +39,7 @@ def filter(
     grey = all(np.array_equal(pixels[..., 0], pixels[..., channel]) for channel in (1, 2))
     values = correlate(pixels[..., 0] if grey else pixels.transpose(2, 0, 1), weights, padding, stride)
 
-    content = io.BytesIO()  # so that a failure to encode leaves an existing file alone
+    content = io.BytesIO()
     content.name = out.name
     if out.suffix.lower() == ".npy":
         np.save(content, values)
@@ -51,9 +52,5 @@ def filter(
             raise InputError(f"{out}: cannot write that kind of file. End the name in .png, .jpg or .npy.") from error
         if legend:
             note(legend)
-    try:
-        out.parent.mkdir(parents=True, exist_ok=True)
-        out.write_bytes(content.getbuffer())
-    except OSError as error:
-        raise InputError(f"{out}: {error.strerror}. Give --out a file that can be written.") from error
+    write_together({writable(out, out.suffix.lower()): content.getvalue()})
     print(printable(f"{out}: {values.shape[-1]} x {values.shape[-2]} pixels"))
