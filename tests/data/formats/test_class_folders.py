@@ -34,11 +34,23 @@ def found(root):
         ("test train/a train/b", "- a, - b"),
         ("test/unknown train/a train/b", "- a, - b"),
         ("pred train/a train/b", "- a, - b"),
+        ("cat dog test/Cat", "train cat, train dog, test cat"),
+        ("backup/cat backup/dog cat dog", "- cat, - dog"),
+        ("1/2 1/3 2/1 2/3 3/1", "- 1, - 1, - 2, - 2, - 3"),
     ],
 )
 def test_layouts(tmp_path, folders, expected):
     lay_out(tmp_path, *(f"{folder}/x.jpg" for folder in folders.split()))
     assert found(tmp_path) == expected.split(", ")
+
+
+@pytest.mark.parametrize(
+    ("folders", "doubted"),
+    [("cat dog test", True), ("test_ok train_ok", True), ("bus train", False), ("test_negative test_positive", False)],
+)
+def test_classes_that_look_like_splits_are_named(tmp_path, folders, doubted):
+    lay_out(tmp_path, *(f"{folder}/x.jpg" for folder in folders.split()))
+    assert ("not splits" in said(read_dataset(tmp_path), "split")) == doubted
 
 
 def test_names_in_any_script_match_across_splits_however_accents_are_spelt(tmp_path):

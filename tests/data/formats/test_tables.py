@@ -58,6 +58,7 @@ def test_class_tables_as_they_are_saved(read, content):
 def test_several_labels(read, content):
     dataset = read(content)
     assert dataset.multi_label and labels(dataset) == [("dress", "red"), ("red",), ()]
+    assert "none of the labels: 1 picture" in said(dataset, "format")
 
 
 def test_names_with_spaces_and_commas_stay_whole(read):

@@ -41,6 +41,9 @@ def read(tree: Tree, pictures: list[Path]) -> Dataset:
     for file in filter(tree.named_as_labels, tree.ending(".csv", ".tsv", ".json", ".xml", ".xlsx", ".xls")):
         if file not in tree.problems and len(file.parts) - depth <= 2:
             collector.note("format", f"{file} is in no format that Convolva reads; the folders are the classes", file)
+    if doubtful := _named_like_splits({name for _, name in places.values()}):
+        cure = "a split has a folder for each class, as in test/cat/1.jpg"
+        collector.note("split", f"taken as classes, not splits: {', '.join(doubtful)}; {cure}")
     for folder in _empty_classes(tree.folder, places, sizes):
         collector.note("skipped", f"{folder} has no pictures, so it is not a class", folder)
     return collector.dataset("labels")
@@ -53,6 +56,8 @@ def _places(sizes: Counter[Parts]) -> Places:
     # Archives wrap everything in a folder or two.
     wrapping = min(shared_start(*folders), max(map(len, folders)) - 1)
     inside = {folder: folder[wrapping:] for folder in folders if len(folder) > wrapping}
+    if repeats := _repeating(inside):
+        return _beside_repeats(inside, repeats)
     split = {folder: place for folder, parts in inside.items() if (place := _split_and_class(parts))}
     # `train` among `bus` and `car` is a class. It is a split where it has a class, and the layout is mostly splits.
     named = any(split_named(parts[0]) for parts in inside.values())
@@ -63,6 +68,31 @@ def _places(sizes: Counter[Parts]) -> Places:
     if (named or several) and mostly and (labelled or not beside):
         return dict(labelled)
     return {folder: (None, clean(parts[0])) for folder, parts in inside.items()}
+
+
+def _repeating(inside: dict[Parts, Parts]) -> set[str]:
+    """Folders that hold nothing but the classes beside them once more, as `test` or `backup` do beside `cat`."""
+    classes = {parts[0].casefold() for parts in inside.values() if len(parts) == 1 and not split_mentioned(parts[0])}
+    below = defaultdict(set)
+    for top, *rest in inside.values():
+        below[top].add(rest[0].casefold() if rest else "")
+    return {
+        top
+        for top, names in below.items()
+        if names <= classes - {top.casefold()} and (len(names) > 1 or split_named(top) in ("val", "test"))
+    }
+
+
+def _beside_repeats(inside: dict[Parts, Parts], repeats: set[str]) -> Places:
+    """A repeat is a split if it is named as one, and is otherwise left out."""
+    splits = {top: split for top in repeats if (split := split_mentioned(top))}
+    places: Places = {}
+    for folder, (top, *rest) in inside.items():
+        if top in splits:
+            places[folder] = splits[top], clean(rest[0])
+        elif top not in repeats:
+            places[folder] = "train" if splits else None, clean(top)
+    return places
 
 
 def _split_and_class(parts: Parts) -> tuple[Split, str] | None:
@@ -94,6 +124,13 @@ def _without_foreign_splits(places: Places) -> Places:
     trained = names.get("train")
     foreign = {split for split, own in names.items() if trained and len(own) == 1 and not own & trained}
     return {folder: place for folder, place in places.items() if place[0] not in foreign}
+
+
+def _named_like_splits(classes: set[str]) -> list[str]:
+    """`test`, and `train_ok` beside `test_ok`; but not a lone `train`, which is a vehicle, or `test positive`."""
+    mentions = {name: split for name in classes if (split := split_mentioned(name))}
+    several = len(set(mentions.values())) > 1
+    return sorted(name for name in mentions if several or split_named(name) in ("val", "test"))
 
 
 def _empty_classes(root: Path, places: Places, sizes: Counter[Parts]) -> list[Path]:

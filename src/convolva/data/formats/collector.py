@@ -87,7 +87,7 @@ class Collector:
         else:
             names = tuple(sorted(_uses(samples)))
         if not names:
-            cause = self._first_loss or next((finding.message for finding in self.findings), "they are all empty")
+            cause = self._first_loss or next((finding.message for finding in self.findings), "They are all empty")
             raise InputError(f"{self.tree.source}: none of its {self.format} labels can be used. {cause}")
         if self.tree.is_folder:
             inside = (picture for picture in self.tree.pictures if picture.is_relative_to(self.tree.folder))

@@ -21,7 +21,7 @@ from convolva.data.formats.table import (
     tables,
 )
 from convolva.data.formats.tree import Tree, clean
-from convolva.data.records import Dataset, Sample, Split
+from convolva.data.records import Dataset, Sample, Split, counted
 from convolva.errors import InputError
 
 NAME = "label CSV"
@@ -153,5 +153,8 @@ def _add(collector: Collector, pictures: list[list[Sample]]) -> None:
         elif labelled := {sample.labels: sample for sample in rows if sample.labels}:
             for sample in labelled.values():
                 collector.add(sample)
-    blank = [rows[0] for rows in pictures if not several and not any(sample.labels for sample in rows)]
-    collector.unlabelled([sample.name for sample in blank])
+    blank = [rows[0].name for rows in pictures if not any(sample.labels for sample in rows)]
+    if not several:
+        collector.unlabelled(blank)
+    elif blank:
+        collector.note("format", f"taken to have none of the labels: {counted(len(blank), 'picture')}", *blank)
