@@ -214,3 +214,8 @@ def test_names_stay_text_in_a_notebook():
 def test_wrong_shapes(shape, message):
     with pytest.raises(InputError, match=message):
         summary(Twice(), shape)
+
+
+def test_what_is_no_network_is_refused():
+    with pytest.raises(InputError, match=r"model\.module"):
+        summary(object(), (3, 8, 8))

@@ -5,9 +5,11 @@ from __future__ import annotations
 import math
 import os
 from collections.abc import Callable
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, fields
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from convolva.backend import PRECISIONS
 from convolva.errors import InputError
@@ -48,12 +50,15 @@ class Options:
 
     @classmethod
     def checked(cls, **keywords: Any) -> Options:
-        given = {name: os.fspath(v) if isinstance(v, os.PathLike) else v for name, v in keywords.items()}
+        names = [field.name for field in fields(cls)]
+        if unknown := sorted(keywords.keys() - names):
+            raise InputError(f"There is no option {unknown[0]!r}. Choose from: {', '.join(names)}.")
+        given = {name: _plain(value) for name, value in keywords.items()}
         if isinstance(val := given.get("val"), str) and not Path(val).exists():
-            given["val"] = _fraction(val)
+            given["val"] = _fraction(os.path.expanduser(val))  # noqa: PTH111 (it may be no path)
         options = cls(**given)
         for name, value in options.asked().items():
-            if name in _RULES and not _RULES[name][0](value):
+            if not _RULES[name][0](value):
                 raise InputError(f"{flag(name)} must be {_RULES[name][1]}, not {value!r}.")
         return options
 
@@ -63,6 +68,13 @@ class Options:
 
 def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
+
+
+def _plain(value: Any) -> Any:
+    """A checkpoint keeps the options as JSON."""
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    return value.item() if isinstance(value, np.generic) else value
 
 
 def _fraction(text: str) -> str | float:
@@ -88,10 +100,14 @@ def _number(holds: Callable[[float], bool], wording: str) -> Rule:
     return lambda value: isinstance(value, int | float) and math.isfinite(value) and holds(value), wording
 
 
+_TEXT: Rule = (lambda value: isinstance(value, str), "text")
+_SWITCH: Rule = (lambda value: isinstance(value, bool), "True or False")
 _POSITIVE = _number(lambda value: value > 0, "above 0")
 _SHARE = _number(lambda value: 0 <= value < 1, "at least 0 and under 1")
 
 _RULES: dict[str, Rule] = {
+    **dict.fromkeys(("task", "model", "weights", "loss", "group", "device"), _TEXT),
+    **dict.fromkeys(("balance", "augment", "flip"), _SWITCH),
     "transfer": _one_of("head", "partial", "full", "none"),
     "optimizer": _one_of("adamw", "sgd"),
     "schedule": _one_of("cosine", "linear", "constant"),

@@ -1,0 +1,27 @@
+import json
+from dataclasses import fields
+
+import numpy as np
+import pytest
+
+from convolva.errors import InputError
+from convolva.training.options import Options
+
+
+def test_numpys_numbers_are_numbers():
+    options = Options.checked(seed=np.int64(3), lr=np.float32(0.5), flip=np.False_)
+    assert json.loads(json.dumps(options.asked())) == {"seed": 3, "lr": 0.5, "flip": False}
+
+
+@pytest.mark.parametrize("name", [field.name for field in fields(Options)])
+def test_every_option_refuses_a_value_of_another_kind(name):
+    with pytest.raises(InputError, match="must be"):
+        Options.checked(**{name: [1]})
+
+
+@pytest.mark.parametrize(
+    ("keywords", "words"), [({"epoch": 3}, "no option 'epoch'"), ({"flip": "no"}, "True or False")]
+)
+def test_a_slip_is_named(keywords, words):
+    with pytest.raises(InputError, match=words):
+        Options.checked(**keywords)
