@@ -136,6 +136,11 @@ def test_an_unfinished_run_is_kept_from_other_options_and_other_data(shapes, tmp
     assert (out / "checkpoint.safetensors").read_bytes() == saved
 
 
+def test_resuming_nothing_says_so(shapes, tmp_path):
+    outcome = run("train", shapes, "--out", tmp_path, "--resume", "--model", TINY_NETWORK, "--epochs", 1)
+    assert (outcome.status, "no run to resume" in outcome.out) == (0, True)
+
+
 def test_resuming_a_finished_run_changes_nothing(shapes, unbroken):
     before = {path: path.stat().st_mtime_ns for path in unbroken.iterdir()}
     assert convolva.train(shapes, unbroken, resume=True).config.names == ("bars", "disc", "stripes")

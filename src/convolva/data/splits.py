@@ -172,7 +172,7 @@ def _draw(samples: Sequence[Sample], together: np.ndarray, fraction: float, seed
             raise InputError(
                 f"no validation split can be drawn from {counted(len(samples), 'training picture')} in "
                 f"{counted(len(groups), 'group')} (copies count as one): each class needs one to learn from, "
-                "and there are no more. Add pictures, or pass --val DATA"
+                "and there are no more. Add pictures, pass --val DATA, or do without by --val 0"
             )
         drawn[min(spare, key=len)] = True
     return drawn

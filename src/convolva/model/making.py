@@ -15,7 +15,7 @@ import torch
 
 from convolva.atomic import write_together
 from convolva.backend import Backend
-from convolva.console import printable
+from convolva.console import note, printable
 from convolva.data.checks import show_findings
 from convolva.errors import InputError
 from convolva.model import folder
@@ -68,13 +68,20 @@ def train(
         if backend.device.type == "cuda":
             torch.cuda.set_device(backend.device)
         say = _speaker(not show)
+        if resume and not content:
+            say(f"{out} holds no run to resume, so a new one begins.")
         with _unfinished(out, start, team):
             torch.default_generator.manual_seed(options.seed or 0)
             lesson = prepare_lesson(data, options, say, show)
             if show:
                 show_findings(lesson.pictures.findings)
             session = Session(lesson, backend, team, out, start, began, say, show)
-        outcome = session.run()
+        try:
+            outcome = session.run()
+        except KeyboardInterrupt:
+            if show:
+                note(f"Stopped. To go on with {out}, add --resume to the same command.")
+            raise
         model = finish(lesson, outcome, start.options, backend, out, say) if team.leads and outcome.best else None
         if team.leads:
             saved.unlink(missing_ok=True)

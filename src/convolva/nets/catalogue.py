@@ -113,7 +113,8 @@ def _describe_timm(name: str) -> Description:
     architecture = name.partition(".")[0]
     if not timm.is_model(architecture):
         close = get_close_matches(architecture, timm.list_models(), n=3)
-        raise InputError(f"timm has no network called {name!r}. Its nearest names are: {', '.join(close) or 'none'}.")
+        hint = f"Its nearest names are: {', '.join(close)}." if close else "timm.list_models() gives its names."
+        raise InputError(f"timm has no network called {name!r}. {hint}")
     try:
         config = timm.get_pretrained_cfg(name)
     except RuntimeError as error:

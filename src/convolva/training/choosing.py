@@ -97,7 +97,7 @@ def describe_training(recipe: Recipe, limits: Mapping[str, float | None]) -> str
         rows["balance"] = ("weights", "rare classes count for more")
     if not limits:
         return _lines(recipe, rows)
-    length = " or ".join(f"{amount:g} {unit}" for unit, amount in limits.items() if amount)
+    length = " or ".join(f"{n:g} {unit[:-1] if n == 1 else unit}" for unit, n in limits.items() if n)
     extras = {"label smoothing": recipe.label_smoothing, "dropout": recipe.dropout}
     rows |= {
         "epochs" if limits["epochs"] else "minutes": ("length", f"{length} in batches of {recipe.batch}"),

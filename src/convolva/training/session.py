@@ -136,7 +136,7 @@ class Session:
             return
         (cost,) = self.team.total([mirror_cost(self.lesson, self.judge, self.backend) if self.team.leads else 0])
         if cost > TOLERATED:
-            why = f"left and right matter: a simple classifier loses {100 * cost:.0f} points on mirror images"
+            why = f"left and right may matter: a simple classifier loses {100 * cost:.0f} points on mirror images"
             self._learner.recipe = recipe.but(why, augmentation=replace(recipe.augmentation, mirror=False))
 
     def _frozen_stages(self) -> int:
