@@ -1,0 +1,57 @@
+"""What format 1 wrote opens in every later release, and means the same.
+
+The files in `format1/` are frozen: a release that fails here has to change, and the files never do. Each model is a few
+layers, trained briefly on its task's drawn shapes, and `answers.json` is what it said of `picture.png` in float32.
+"""
+
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+from command_line import run
+from PIL import Image
+from torch.utils._pytree import tree_flatten
+
+import convolva
+
+FROZEN = Path(__file__).parent / "format1"
+
+
+def write_gratings(folder):
+    """The data of the unfinished run, free of any library's random numbers and drawing."""
+    rows, columns = np.indices((16, 16))
+    for name, axis in {"bars": columns, "stripes": rows}.items():
+        (folder / name).mkdir(parents=True)
+        for index in range(12):
+            pixels = (axis + index) // (2 + index % 3) % 2 * 120 + (rows * columns + 1) * (index + 3) % 97
+            Image.fromarray(pixels.astype(np.uint8)).save(folder / name / f"{index:02}.png")
+    return folder
+
+
+def assert_answers(model, folder):
+    answer = model.predict([(folder / "picture.png").read_bytes()])[0].json()
+    frozen = json.loads((folder / "answers.json").read_text())
+    values, expected = (tree_flatten({key: one[key] for key in frozen})[0] for one in (answer, frozen))
+    assert values == [pytest.approx(one, rel=2e-3, abs=1e-3) if isinstance(one, float) else one for one in expected]
+
+
+@pytest.mark.parametrize("task", ["classify", "localize", "landmarks", "detect"])
+def test_a_model_folder_predicts_the_same(task):
+    assert_answers(convolva.load(FROZEN / task, precision="float32"), FROZEN / task)
+
+
+def test_its_record_still_reaches_a_report(tmp_path):
+    data, report = write_gratings(tmp_path / "data"), tmp_path / "report.html"
+    outcome = run("eval", FROZEN / "classify", data, "--report", report)
+    assert (outcome.status, outcome.err) == (0, "")
+    assert "learned from" in outcome.out
+    assert "Overfitting" in report.read_text(encoding="utf-8")
+
+
+def test_a_checkpoint_resumes_to_the_model_of_the_unbroken_run(tmp_path):
+    out = shutil.copytree(FROZEN / "unfinished", tmp_path / "run")
+    outcome = run("train", write_gratings(tmp_path / "data"), "--out", out, "--resume")
+    assert "Resuming 50%" in outcome.out, outcome.err
+    assert_answers(convolva.load(out, precision="float32"), FROZEN / "classify")
