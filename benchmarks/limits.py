@@ -26,7 +26,7 @@ def spin(e: Emitter, paired: bool, *, x: Pointer, turns: Value) -> None:
     totals = [e.variable(x[e.strip(i)]) for i in range(CHAINS)]
     for turn in e.range(turns):
         for i, total in enumerate(totals):
-            a, b = (x[e.strip((turn % 2 + j) * e.lanes)] for j in (i % 3, 3 + i // 3))
+            a, b = (x[e.strip((turn % 2 + j) * e.lanes)] for j in (i % 2, 2 + i // 2))
             total.value = multiply_add(total.value, a, b, paired)
     for i, total in enumerate(totals):
         e.scratch.of(x.element)[e.strip(i * e.lanes)] = total.value

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import product
 from typing import NamedTuple
 
 from convolva.kernels.activations import Activation
@@ -82,6 +83,13 @@ class _Run(NamedTuple):
         for i, offset in enumerate(self.offsets):
             yield offset, (self.table + row * table_size(len(self.offsets))).follow(i)
 
+    def prefetch(self, stencil: Stencil, source: Pixels, c: Strip) -> None:
+        """The pixels that the run below will be the first to read."""
+        (down, across), left = stencil.window.stride, stencil.origin(self.x)
+        below = self.y * down + (stencil.window.reach[0] - stencil.window.before[0])
+        for i, j in product(range(down), range(stencil.run * across)):
+            (source.pixel(self.n, below + i, left + j) + c.start).prefetch()
+
     def locate(self, image: Pixels, run: int, outside: Pointer) -> Pointer:
         table = self.n.e.stack(PTR, table_size(run))
         image.locate(table, self.n, self.y, self.x, range(run), outside)
@@ -142,6 +150,8 @@ def slide(
         targets = run.locate(y, stencil.run, e.scratch)
         extra = run.locate(addend, stencil.run, zeros) if adds else None
         for c in e.strips(channels, ragged):
+            if not stencil.transposed:
+                run.prefetch(stencil, x, c)
             sums = [e.variable((bias + first)[c]) for _ in range(stencil.run)]
             for row in e.range(run.rows):
                 for member in e.range(group) if group == e.lanes else range(group):
@@ -174,6 +184,7 @@ def correlate_taps(
     for run in _runs(e, stencil, x, dy, *runs.piece(e.task), zeros):
         table = run.locate(dy, stencil.run, zeros)
         for c in e.strips(channels, ragged):
+            run.prefetch(stencil, x, c)
             gradients = [table.follow(i)[c] for i in range(stencil.run)]
             for row in e.range(run.rows):
                 sums = [e.variable(e.zeros()) for _ in range(stencil.window.size[1])]
