@@ -137,11 +137,11 @@ def test_many_blocks_by_the_cost_rule(precision, kernel, stride, team):
 @pytest.mark.parametrize("team", [2, 3])
 def test_few_pixels_and_an_odd_number_of_panels(force, precision, kernel, tiling, team):
     force(precision, tiling)
-    network = nn.Sequential(nn.Conv2d(20, 480, kernel, 1, kernel // 2), nn.BatchNorm2d(480))
+    network = nn.Sequential(nn.Conv2d(40, 480, kernel, 1, kernel // 2), nn.BatchNorm2d(480))
     network[1].weight.data.uniform_(0.5, 2)
     with threads(team):
         for size in (5, 1, 2):
-            check_inference(network, torch.randn(1, 20, size, 4), precision=precision)
+            check_inference(network, torch.randn(1, 40, size, 4), precision=precision)
 
 
 @torch.no_grad()

@@ -136,7 +136,8 @@ class Convolution:
         filters = self.filters
         share, rest = divmod(filters.outputs, s.threads)
         fair = not rest and share % s.isa.lanes == 0 and share % s.isa.panel != 0 and share > s.isa.panel // 2
-        if s.threads > 1 and filters.groups == 1 and pixels <= filters.outputs and fair:
+        few = direct.has_few_rows(pixels, filters.inputs * self.window.taps, filters.outputs)
+        if s.threads > 1 and filters.groups == 1 and few and fair:
             return replace(self, filters=filters.in_parts(s.threads))
         return self
 

@@ -236,7 +236,7 @@ def convolve(
     stencil, blank = Stencil.of(window, y.width, transposed), zeros(y.channels)
     total = _count_runs(stencil, y)
     runs, spans = s.streaming_cut(total, stencil.run * y.channels * group), Cut(y.channels, 1, 1)
-    if y.pixels <= y.channels:  # threads then keep to the channels that they have in the products on either side
+    if 8 * y.pixels <= y.channels:  # threads then keep to the channels that they have in the products on either side
         spans = Cut(y.channels, max(1, min(s.threads, y.channels // s.isa.panel)), s.isa.lanes)
         runs = Cut(total, min(total, s.threads // spans.pieces), 1)
     s.add(

@@ -94,15 +94,17 @@ def convolve(
     multiply(e, paired, last, a, b, count, out, bias, extra, activation, b.data, soon)
 
 
-def split(s: Schedule, rows: int, w: Packed, most: int) -> tuple[Cut, Cut]:
-    """Blocks of at `most` rows, and spans of columns, for the tasks.
+def has_few_rows(rows: int, terms: int, columns: int) -> bool:
+    """Whether threads do better to share out the columns, and read each weight once, than to keep to their rows."""
+    return terms * columns >= 1.5 * rows * (terms + columns)
 
-    With few rows the threads share out the columns first, so that each weight is read once.
-    """
+
+def split(s: Schedule, rows: int, w: Packed, most: int) -> tuple[Cut, Cut]:
+    """Blocks of at `most` rows, and spans of columns, for the tasks."""
     if w.shares_input:
         return Cut(rows, ceil_div(rows, most), ROWS), Cut(w.columns, 1, s.isa.panel)
     columns = w.columns
-    few = rows <= min(most, columns) and columns >= 2 * s.isa.panel
+    few = rows <= most and columns >= 2 * s.isa.panel and has_few_rows(rows, w.terms, columns)
     blocks = s.cut(rows, most, ROWS)
     spans = min(s.threads if few else s.threads // blocks.pieces, columns // s.isa.panel) or 1
     if few:

@@ -17,7 +17,7 @@ from convolva.kernels.emit import Value
 Matrix = tuple[tuple[float, ...], ...]
 
 # Where the polynomials are evaluated, besides infinity. These lose less precision than the usual 0, +-1, +-2.
-_POINTS = {4: (0, 1, -1), 6: (0, 0.625, -0.625, 1.5, -1.5), 8: (0, 1, -1, 0.5, -0.5, 2, -2)}
+_POINTS = {4: (0, 1, -1), 6: (0, 0.625, -0.625, 1.5, -1.5)}
 
 
 @dataclass(frozen=True)
