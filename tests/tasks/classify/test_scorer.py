@@ -91,6 +91,12 @@ def test_a_perfect_score_on_few_pictures_leaves_doubt(multi_label):
     assert all(low < 0.5 and high == pytest.approx(1) for low, high in scorer.evaluate(*inputs).intervals.values())
 
 
+def test_a_class_without_a_scored_picture_is_named():
+    scorer, *inputs = judged(np.eye(7)[:6], "abcdef")
+    (note,) = scorer.evaluate(*inputs).notes
+    assert note.endswith("no picture here: g.")
+
+
 def test_a_rare_class_widens_the_balanced_interval():
     scorer, *inputs = judged(np.eye(7)[[0] * 200 + [1]], "a" * 200 + "b")
     intervals = scorer.evaluate(*inputs).intervals

@@ -47,6 +47,8 @@ class ClassifyScorer(Scorer):
         else:
             evaluation, fate = self._evaluate_classes(predictions.arrays["scores"], samples), "count as wrong"
         notes = [f"Classes that the model was not taught {fate}: {_some(unknown)}."] if unknown else []
+        if absent := [name for name in self.config.names if name not in given]:
+            notes.append(f"The score says nothing of classes that have no picture here: {_some(absent)}.")
         metrics = {**evaluation.metrics, "calibration_error": self.claims(predictions, samples).error}
         return replace(evaluation, metrics=metrics, notes=notes)
 
