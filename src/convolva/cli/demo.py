@@ -7,6 +7,7 @@ from typing import Annotated
 import typer
 
 from convolva.console import printable
+from convolva.errors import InputError
 
 
 def demo(
@@ -15,19 +16,25 @@ def demo(
 ) -> None:
     """Train a small model and try it, with no network and no data of yours."""
     from convolva import tasks
+    from convolva.model.destination import check_destination
     from convolva.model.making import train
     from convolva.model.outputs import drawings
 
     tasks.decoder_for(task)  # which refuses an unknown task before any folder is made
     out = out or Path(f"demo-{task}")
     examples = out / "examples"
-    if not out.exists():
-        (examples / "drawn").mkdir(parents=True)
+    # The demo replaces an earlier demo, which its examples mark, and nothing else.
+    if not (examples / "drawn").is_dir():
+        try:
+            check_destination(out, [], resume=False, overwrite=False)
+            (examples / "drawn").mkdir(parents=True)
+        except InputError as error:  # whose cure, --overwrite, the demo does not have
+            raise InputError(f"{out} holds something other than a demo. Choose another --out.") from error
+        except OSError as error:
+            raise InputError(f"{out} cannot be a model folder: {error.strerror}. Choose another --out.") from error
     with tempfile.TemporaryDirectory() as scratch:
         written = tasks.write_demo(task, Path(scratch))
-        # The demo replaces an earlier demo, which its examples mark, and nothing else.
-        model = train(written.data, out, task=task, overwrite=(examples / "drawn").is_dir(), **written.options)
-        examples.mkdir(exist_ok=True)
+        model = train(written.data, out, task=task, overwrite=True, **written.options)
         paths = [str(examples / "-".join(picture.parts[-2:])) for picture in written.pictures]
         for picture, path in zip(written.pictures, paths, strict=True):
             Path(path).write_bytes(picture.read_bytes())

@@ -263,7 +263,8 @@ def check_threshold(threshold: float | None) -> None:
 
 def picture_paths(path: str | os.PathLike[str]) -> list[str]:
     """The pictures below a folder, or else the path as it was typed."""
-    return [os.fspath(picture) for picture in (find_images(path) if Path(path).is_dir() else [path])]
+    is_folder = os.path.isdir(path)  # noqa: PTH112 (Path takes "", a shell's unset variable, for the current folder)
+    return [os.fspath(picture) for picture in (find_images(path) if is_folder else [path])]
 
 
 def _named(images: ImageSource | Iterable[ImageSource]) -> Iterator[tuple[str, ImageSource]]:
