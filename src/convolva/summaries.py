@@ -80,7 +80,9 @@ def summary(network: nn.Module | str, shape: Sequence[int] | None = None) -> Sum
     Nothing is computed on data, and a network given by its name or its line of layers is built without weights.
     """
     if not isinstance(network, nn.Module | str):
-        raise InputError(f"Give a network's name or a torch module, such as model.module, not {type(network).__name__}.")
+        raise InputError(
+            f"Give a network's name or a torch module, such as model.module, not {type(network).__name__}."
+        )
     if shape is None:
         if not isinstance(network, str):
             raise InputError("Give the shape of one input, such as summary(module, (3, 224, 224)).")

@@ -15,6 +15,7 @@ from PIL import Image
 from torch.utils._pytree import tree_flatten
 
 import convolva
+from convolva.tasks.classify import recipes
 
 FROZEN = Path(__file__).parent / "format1"
 
@@ -50,7 +51,9 @@ def test_its_record_still_reaches_a_report(tmp_path):
     assert "Overfitting" in report.read_text(encoding="utf-8")
 
 
-def test_a_checkpoint_resumes_to_the_model_of_the_unbroken_run(tmp_path):
+def test_a_checkpoint_resumes_to_the_model_of_the_unbroken_run(tmp_path, monkeypatch):
+    for choice in ("propose", "revise"):  # a later release may choose otherwise, so it is not asked
+        monkeypatch.setattr(recipes, choice, None)
     out = shutil.copytree(FROZEN / "unfinished", tmp_path / "run")
     outcome = run("train", write_gratings(tmp_path / "data"), "--out", out, "--resume")
     assert "Resuming 50%" in outcome.out, outcome.err

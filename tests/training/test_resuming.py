@@ -6,13 +6,16 @@ import signal
 import subprocess
 import sys
 import time
+from functools import partial
 
 import pytest
 from command_line import run
 from drawn_classes import QUICK, TINY_NETWORK, weights_of, write_classes
 from safetensors.torch import save_file
+from spatial_cases import NETWORK
 
 import convolva
+from convolva import tasks
 from convolva.errors import InputError
 from convolva.tasks.classify import recipes
 from convolva.training import loop
@@ -134,6 +137,18 @@ def test_an_unfinished_run_is_kept_from_other_options_and_other_data(shapes, tmp
     with pytest.raises(InputError, match="nowhere"):
         convolva.train(tmp_path / "nowhere", out, overwrite=True)
     assert (out / "checkpoint.safetensors").read_bytes() == saved
+
+
+@pytest.mark.parametrize("task", ["localize", "landmarks", "detect"])
+def test_the_other_tasks_resume_from_their_stored_recipes(tmp_path, task):
+    (tmp_path / "data").mkdir()
+    data = tasks.write_demo(task, tmp_path / "data").data
+    options = {"task": task, "model": NETWORK, "size": 64, "epochs": 2, "batch": 32}
+    convolva.train(data, tmp_path / "unbroken", **options)
+    with pytest.raises(KeyboardInterrupt):
+        train_until(2, partial(signal.raise_signal, signal.SIGINT), data, tmp_path / "broken", **options)
+    convolva.train(data, tmp_path / "broken", resume=True)
+    assert weights_of(tmp_path / "broken") == weights_of(tmp_path / "unbroken")
 
 
 def test_resuming_nothing_says_so(shapes, tmp_path):

@@ -23,6 +23,7 @@ from convolva.model.destination import check_destination, default_destination
 from convolva.model.finishing import finish
 from convolva.model.predictor import Model, load
 from convolva.tasks.config import Config
+from convolva.tasks.recipe import Recipe
 from convolva.training import checkpoint
 from convolva.training.checkpoint import Checkpoint
 from convolva.training.lesson import Lesson, prepare_lesson
@@ -72,7 +73,7 @@ def train(
             say(f"{out} holds no run to resume, so a new one begins.")
         with _unfinished(out, start, team):
             torch.default_generator.manual_seed(options.seed or 0)
-            lesson = prepare_lesson(data, options, say, show)
+            lesson = prepare_lesson(data, options, say, show, Recipe.from_json(start.recipe) if start.recipe else None)
             if show:
                 show_findings(lesson.pictures.findings)
             session = Session(lesson, backend, team, out, start, began, say, show)

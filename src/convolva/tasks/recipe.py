@@ -41,6 +41,12 @@ class Recipe:
     settings: Mapping[str, Any] = field(default_factory=dict)  # becomes `Config.settings`
     reasons: Mapping[str, str] = field(default_factory=dict)  # by field: {"size": "the smallest objects are 20 pixels"}
 
+    @classmethod
+    def from_json(cls, fields: Mapping[str, Any]) -> Recipe:
+        """The inverse of `dataclasses.asdict`, by way of JSON. A field that came in a later release has its default."""
+        augmentation = Augmentation(**{**fields["augmentation"], "scale": tuple(fields["augmentation"]["scale"])})
+        return cls(**{**fields, "size": tuple(fields["size"]), "augmentation": augmentation})
+
     def but(self, why: str, **changes: Any) -> Recipe:
         """This recipe with some fields changed, for one reason."""
         return replace(self, **changes, reasons={**self.reasons, **dict.fromkeys(changes, why)})

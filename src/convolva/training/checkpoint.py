@@ -20,12 +20,19 @@ FORMAT = 1
 @dataclass(frozen=True)
 class Checkpoint:
     options: Mapping[str, Any]
-    fingerprint: str = ""  # of the data and the recipe
+    fingerprint: str = ""  # of the data
+    recipe: Mapping[str, Any] | None = None  # which a later release follows, whatever it would choose itself
     progress: Mapping[str, Any] = field(default_factory=dict)  # empty until a step has been taken
     tensors: Mapping[str, Tensor] = field(default_factory=dict)
 
     def to_bytes(self) -> bytes:
-        record = {"format": FORMAT, "options": self.options, "fingerprint": self.fingerprint, "progress": self.progress}
+        record = {
+            "format": FORMAT,
+            "options": self.options,
+            "fingerprint": self.fingerprint,
+            "recipe": self.recipe,
+            "progress": self.progress,
+        }
         return to_bytes(self.tensors, {"convolva": json.dumps(record)})
 
     @classmethod
@@ -38,7 +45,7 @@ class Checkpoint:
             raise InputError(f"{path} is damaged. Start again with --overwrite in place of --resume.") from error
         if record["format"] > FORMAT:
             raise InputError(f"{path} was written by a later release of Convolva. Upgrade to resume it.")
-        return cls(record["options"], record["fingerprint"], record["progress"], tensors)
+        return cls(record["options"], record["fingerprint"], record["recipe"], record["progress"], tensors)
 
 
 def has_steps(path: Path) -> bool:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import json
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -21,6 +22,7 @@ from convolva.errors import InputError
 from convolva.tasks.config import Config
 from convolva.tasks.learner import Learner
 from convolva.tasks.network import DenseHead, TaskNetwork
+from convolva.tasks.recipe import Recipe
 from convolva.training.choosing import choose_recipe, describe_network
 from convolva.training.options import Options
 
@@ -44,19 +46,21 @@ class Lesson:
         return [self.pictures.store.samples[index] for index in indices]
 
     def fingerprint(self) -> str:
-        """Changes with the labels, the splits, the pictures' sizes or the recipe; not with where the files lie."""
-        store, learner = self.pictures.store, self.learner
-        digest = hashlib.sha256(repr((learner.config, replace(learner.recipe, reasons={}))).encode())
+        """Changes with the labels, the splits or the pictures' sizes; not with where the files lie."""
+        store, digest = self.pictures.store, hashlib.sha256(json.dumps(self.learner.config.names).encode())
         for split in (self.pictures.train, self.pictures.val):
             digest.update(split.astype(np.int64).tobytes())
         for sample, placement in zip(store.samples, store.placements, strict=True):
-            digest.update(
-                repr((sample.labels, sample.boxes, sample.points, placement.width, placement.height)).encode()
-            )
+            boxes = [(box.label, box.x0, box.y0, box.x1, box.y1) for box in sample.boxes]
+            points = [(point.name, point.x, point.y) for point in sample.points]
+            digest.update(json.dumps([sample.labels, boxes, points, placement.width, placement.height]).encode())
         return digest.hexdigest()
 
 
-def prepare_lesson(data: Path, options: Options, say: Callable[[str], None], show: bool) -> Lesson:
+def prepare_lesson(
+    data: Path, options: Options, say: Callable[[str], None], show: bool, recipe: Recipe | None = None
+) -> Lesson:
+    """A run that is resumed brings its `recipe`."""
     dataset = read_dataset(data)
     if isinstance(options.val, str):
         dataset = with_validation(dataset, read_dataset(Path(options.val)))
@@ -68,7 +72,7 @@ def prepare_lesson(data: Path, options: Options, say: Callable[[str], None], sho
     if not known.samples:
         raise InputError(f"{data} has test pictures only. Give the training pictures, or the folder that holds both.")
     seen = survey(known.samples)
-    recipe = choose_recipe(learner, known, seen, options.asked())
+    recipe = recipe or choose_recipe(learner, known, seen, options.asked())
     say(f"Task {task}, from {counted(len(dataset.samples), 'picture')}" + _names(known))
     say(describe_network(recipe))
 

@@ -6,7 +6,7 @@ import json
 import math
 import time
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -101,6 +101,8 @@ class Session:
         return replace(outcome, validation=solved.validation, refitted=True)
 
     def _revise(self, head: Mapping[str, float]) -> None:
+        if self.start.recipe:
+            return
         head = json.loads(self.team.share(json.dumps(head).encode()))  # so that the whole team makes one choice
         self._learner.recipe = settle(lambda asked: self._learner.revise(self._network, head, asked), self._asked)
 
@@ -132,7 +134,7 @@ class Session:
 
     def _check_mirroring(self) -> None:
         recipe, classifies = self._learner.recipe, isinstance(self._network.head, DenseHead)
-        if not classifies or not recipe.augmentation.mirror or "flip" in self._asked:
+        if not classifies or not recipe.augmentation.mirror or "flip" in self._asked or self.start.recipe:
             return
         (cost,) = self.team.total([mirror_cost(self.lesson, self.judge, self.backend) if self.team.leads else 0])
         if cost > TOLERATED:
@@ -183,5 +185,5 @@ class Session:
             write_together({self.folder / METRICS: as_csv(history)})
 
     def save(self, progress: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> None:
-        content = Checkpoint(self._asked, self._fingerprint, progress, tensors).to_bytes()
+        content = Checkpoint(self._asked, self._fingerprint, asdict(self._learner.recipe), progress, tensors).to_bytes()
         write_together({self.folder / checkpoint.NAME: content})

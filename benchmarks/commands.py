@@ -1,0 +1,46 @@
+"""Every command as a whole process, on a small and a large input. The better of two runs, so caches are warm.
+
+python benchmarks/commands.py CLASS_FOLDERS
+"""
+
+import shutil
+import sys
+import tempfile
+from pathlib import Path
+
+from PIL import Image
+from processes import CONVOLVA, run
+from side_by_side import heading, row
+
+
+def main(large, work):
+    small, photo, big = work / "small", next(path for path in large.glob("*/*") if path.is_file()), work / "big.jpg"
+    for folder in sorted(large.iterdir())[:2]:
+        (small / folder.name).mkdir(parents=True)
+        for picture in sorted(folder.iterdir())[:10]:
+            shutil.copy(picture, small / folder.name)
+    Image.open(photo).convert("RGB").resize((4000, 3000)).save(big)
+
+    def commands(data, picture, pictures, network):
+        model = work / f"model-{network}"
+        return {
+            "check": ["check", data],
+            "train --transfer head": ["train", data, "--transfer", "head", "--out", model, "--overwrite", "--quiet"],
+            "predict": ["predict", model, pictures],
+            "predict --draw": ["predict", model, pictures, "--draw", work / f"drawn-{network}"],
+            "eval": ["eval", model, data],
+            "eval --report": ["eval", model, data, "--report", work / "report.html"],
+            "export": ["export", model, "--out", work / "model.onnx"],
+            "summary": ["summary", network],
+            "filter": ["filter", picture, "--kernel", "sobel", "--out", work / "filtered.jpg"],
+        }
+
+    cases = commands(small, photo, photo, "lenet"), commands(large, big, large, "resnet152")
+    heading("Seconds", "Small", "Large")
+    for name in cases[0]:
+        row(f"`{name}`", *(min(run(*CONVOLVA, *case[name]).seconds for _ in range(2)) for case in cases))
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as work:
+        main(Path(sys.argv[1]), Path(work))
