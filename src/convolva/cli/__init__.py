@@ -3,6 +3,8 @@
 Every command's module is imported at each start, so each imports the rest of the package inside its function.
 """
 
+import atexit
+import gc
 import os
 import sys
 from collections.abc import Sequence
@@ -57,6 +59,9 @@ def _options(
 
 def main(arguments: Sequence[str] | None = None) -> None:
     """Exit with 0 on success, 2 for a mistake in the call or the input, and 1 for anything else."""
+    if arguments is None:  # the process is ours; collecting among PyTorch's objects slows a short run
+        gc.set_threshold(100_000)
+        atexit.register(gc.freeze)
     try:
         try:
             application()(arguments, prog_name="convolva")
