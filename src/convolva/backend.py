@@ -7,11 +7,12 @@ import threading
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, get_args
 
 import numpy as np
 
 from convolva.errors import InputError
+from convolva.kernels.convolution import Precision
 
 if TYPE_CHECKING:
     import torch
@@ -22,7 +23,7 @@ if TYPE_CHECKING:
 # From uint8 pictures (n, h, w, c) to a network's raw maps, on so many threads (None for all).
 Forward = Callable[[np.ndarray, int | None], list[np.ndarray]]
 
-PRECISIONS = ("fast", "float32")
+PRECISIONS = get_args(Precision)
 
 
 @dataclass(frozen=True)

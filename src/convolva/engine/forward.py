@@ -45,6 +45,12 @@ class Record:
     pooled: Image | None = None  # what the layer's max pool was applied to
 
 
+def new_image(node: Node, batch: int = 0) -> Image:
+    """Room for a node's value, or for `batch` of its images."""
+    n, channels, height, width = node.image
+    return Image.new(batch or n, height, width, channels)
+
+
 def ranges(node: Node, x: Image) -> tuple[Ranges, Ranges]:
     """Down and across, for a pooling or upsampling node."""
 
@@ -80,7 +86,7 @@ class Forward:
         separable = not self.differentiable and all(self.keeper(x) and not uses_batch_statistics(x) for x in layers)
         groups = group_by_chunk(self.graph, layers, self.s.threads) if separable else [(0, list(layers))]
         for node in crossing(groups, homes) - self.images.keys():
-            self.images[node] = self._new(node)
+            self.images[node] = new_image(self.graph[node])
         team, batch = self.s, self.graph[layers[0].output].shape[0]
         for thread in range(team.threads):
             self.s, start, stop = team.apart(thread), *(batch * i // team.threads for i in (thread, thread + 1))
@@ -96,10 +102,6 @@ class Forward:
         for layer in layers:
             self._layer(layer, lambda node: self._image(node, part, homes, local))
 
-    def _new(self, node: int, batch: int = 0) -> Image:
-        n, channels, height, width = self.graph[node].image
-        return Image.new(batch or n, height, width, channels)
-
     def _image(self, node: int, part: tuple[int, int] | None, homes: Homes, local: dict[int, Image]) -> Image:
         if node in homes:
             whole, first = homes[node]
@@ -107,7 +109,7 @@ class Forward:
         if node in self.images:
             return self.images[node].some_images(*part) if part else self.images[node]
         if node not in local:
-            local[node] = self._new(node, part[1] if part else 0)
+            local[node] = new_image(self.graph[node], part[1] if part else 0)
         return local[node]
 
     def _addresses(self, node: Node) -> list[Address | None]:

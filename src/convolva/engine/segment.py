@@ -9,7 +9,7 @@ from itertools import accumulate
 import numpy as np
 
 from convolva.engine.backward import Backward
-from convolva.engine.forward import Forward, Stored
+from convolva.engine.forward import Forward, Stored, new_image
 from convolva.engine.shelf import Shelf
 from convolva.graph.fuse import Layer, Run
 from convolva.graph.nodes import Graph
@@ -62,7 +62,7 @@ class Segment:
             )
             for node, array in weights.items()
         }
-        images = {node: _image(graph, node) for node in (*run.inputs, *run.outputs)}
+        images = {node: new_image(graph[node]) for node in (*run.inputs, *run.outputs)}
         passed = [b for node, source in zip(run.inputs, sources, strict=True) for b in _load(s, images[node], source)]
         passed += [stored[node].data.buffer for node in passed_weights]
         passed += [images[node].data.buffer for node in run.outputs]
@@ -124,11 +124,6 @@ class Segment:
             np.ndarray(shape, np.float32, array, strides=strides)
             for array, (shape, strides) in zip(flat, layouts, strict=True)
         ]
-
-
-def _image(graph: Graph, node: int) -> Image:
-    n, channels, height, width = graph[node].image
-    return Image.new(n, height, width, channels)
 
 
 def _load(s: Schedule, image: Image, source: Source) -> list[Buffer]:

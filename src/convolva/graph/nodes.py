@@ -177,13 +177,6 @@ class Graph:
                 found.update(self[index].sources)
         return found
 
-    def descendants(self, roots: set[int]) -> set[int]:
-        found = set(roots)
-        for index, node in enumerate(self.nodes):
-            if not found.isdisjoint(node.sources):
-                found.add(index)
-        return found
-
     def live(self) -> list[int]:
         """The nodes that the outputs need, or that change the module."""
         effects = {

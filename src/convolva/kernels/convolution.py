@@ -14,7 +14,7 @@ from convolva.kernels.program import Schedule
 from convolva.kernels.toom_cook import Tiling
 from convolva.kernels.weights import Filters, Layout, Packed
 
-Precision = Literal["float32", "fast"]
+Precision = Literal["fast", "float32"]
 
 # Where something derived from weights lives: given its name, its size and how to schedule it, returns its address.
 Keeper = Callable[[Hashable, int, Callable[[Schedule, Address], None]], Address]
@@ -34,7 +34,9 @@ class Method:
     tiling: Tiling | None = None
 
 
-def choose(s: Schedule, y: Image, filters: Filters, window: Window, precision: Precision, repacks: bool) -> Method:
+def choose(
+    s: Schedule, y: Image, filters: Filters, window: Window, precision: Precision, repacks: bool, may_tile: bool = True
+) -> Method:
     """The cheapest way to make `y`, or to sum over it for a weight gradient."""
     inputs, outputs = filters.inputs, s.isa.padded(filters.outputs)
 
@@ -54,7 +56,7 @@ def choose(s: Schedule, y: Image, filters: Filters, window: Window, precision: P
         reading = size * (_PACK_WEIGHT if repacks else _READ_WEIGHT if size > direct.CACHE_WORDS else 0)
         return rows * (size + moving) + reading
 
-    regular = window.stride == window.dilation == (1, 1)
+    regular = may_tile and window.stride == window.dilation == (1, 1)
     tilings = [tiling for tiling in _TILINGS if regular and window.size == (tiling.taps, tiling.taps)]
     pairings = (False, True) if precision == "fast" and s.isa.paired else (False,)
     return min((Method(paired, tiling) for paired in pairings for tiling in (None, *tilings)), key=cost)
@@ -72,7 +74,7 @@ class Convolution:
 
     @property
     def is_depthwise(self) -> bool:
-        return self.filters.inputs == 1 and self._is_stencil(lanes=1)
+        return self._is_stencil(lanes=1)
 
     def _is_stencil(self, lanes: int) -> bool:
         """Whether every group lies inside one register."""
@@ -152,7 +154,7 @@ class Convolution:
         if self.window.stride == (1, 1) and 2 * dy.area > dx.area:
             backward = replace(self, filters=self.filters.reversed(), window=self.window.reversed())
             return backward.forward(s, dy, dx, Epilogue(addend=addend))
-        paired = choose(s, dy, self.filters, replace(self.window, stride=(2, 2)), self.precision, True).paired
+        paired = choose(s, dy, self.filters, self.window, self.precision, repacks=True, may_tile=False).paired
         direct.transposed(s, dy, self._packed(s, Layout("o", "yxi", paired)), dx, addend, self.window, paired)
 
     def weight_gradient(self, s: Schedule, x: Image, dy: Image, target: Address) -> None:

@@ -11,7 +11,7 @@ from convolva.kernels.isa import ROWS
 from convolva.kernels.lookahead import Progress, lookahead
 from convolva.kernels.matmul import Left, multiply
 from convolva.kernels.memory import Address
-from convolva.kernels.packing import LINES, Width, known_length, lines_at_once, quantise, words
+from convolva.kernels.packing import LINES, Width, known_length, line_pitch, lines_at_once, quantise, words
 from convolva.kernels.patches import Grid, Patch, move_patches
 from convolva.kernels.program import Cut, Pieces, Schedule, ceil_div
 from convolva.kernels.routine import routine
@@ -166,7 +166,7 @@ def convolve_transposed(
         n, y = divmod((first + rows - 1) // dy.width, dy.height)
         prepare(n * dx.height + e.min(y * patch.window.stride[0] + patch.window.reach[0], dx.height))
         a, free = _left(e, paired, known, None, dy, grid, first, rows, w, group)
-        patches = Rows(free, ((w.columns + 15) & -16) | 16)
+        patches = Rows(free, line_pitch(w.columns))
         soon = lookahead(e, rows, w.columns, w.groups, Progress(first + rows, block, area).span(dy))
         multiply(e, paired, last, a, b, rows, patches, then=b.data, soon=soon)
         move_patches(patch, True)(e, image=target, grid=grid, first=first, count=rows, matrix=patches)

@@ -33,6 +33,11 @@ def words(terms: Count, paired: bool) -> Count:
     return (terms + 1) // 2 + (terms + BLOCK - 1) // BLOCK if paired else terms
 
 
+def line_pitch(count: Count) -> Count:
+    """Whole cache lines, and an odd number of them, which keeps rows and planes out of each other's cache sets."""
+    return (count + 15) & -16 | 16
+
+
 @dataclass(frozen=True)
 class Width:
     """The width of a panel in registers, and whether the last of them is only partly used."""

@@ -46,7 +46,6 @@ class Pieces(NamedTuple):
     total: Value
     pieces: Value
     unit: Value
-    longest: Value
 
     def piece(self, index: Value) -> tuple[Value, Value]:
         """Its start and its length."""

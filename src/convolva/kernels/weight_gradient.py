@@ -17,13 +17,13 @@ from convolva.kernels.images import Image, Pixels, Rows, Window
 from convolva.kernels.lookahead import Progress, lookahead
 from convolva.kernels.matmul import Left, multiply
 from convolva.kernels.memory import Address, room, table, zeros
-from convolva.kernels.packing import Count, Panels, Width, pack_columns, panels, words
+from convolva.kernels.packing import Count, Panels, Width, line_pitch, pack_columns, panels, words
 from convolva.kernels.patches import Grid, Patch, move_patches
 from convolva.kernels.program import Cut, Pieces, Schedule, ceil_div
 from convolva.kernels.routine import routine
 from convolva.kernels.toom_cook import Matrix, Tiling, transposed
 from convolva.kernels.weights import Filters, is_consecutive
-from convolva.kernels.winograd import Planes, Tiles, line_pitch, to_planes
+from convolva.kernels.winograd import Planes, Tiles, to_planes
 
 
 def _add_product(

@@ -14,7 +14,7 @@ from convolva.kernels.images import Image, Pixels, Rows, Window, raster, table_s
 from convolva.kernels.lookahead import Progress, lookahead
 from convolva.kernels.matmul import Left, multiply
 from convolva.kernels.memory import zeros
-from convolva.kernels.packing import Count, Width, known_length, quantise, words
+from convolva.kernels.packing import Width, known_length, line_pitch, quantise, words
 from convolva.kernels.program import Pieces, Schedule
 from convolva.kernels.routine import routine
 from convolva.kernels.toom_cook import Matrix, Tiling, sandwich, transposed
@@ -129,11 +129,6 @@ def from_planes(
                     pooled = [column[i * pool + dy] for column in sums for dy in range(pool)]
                     value = reduce(e.maximum, pooled) + shift
                     targets.pixel(i, j)[c] = activation(value + extra.pixel(i, j)[c] if extra else value)
-
-
-def line_pitch(count: Count) -> Count:
-    """Whole cache lines, and an odd number of them, which keeps the planes out of each other's cache sets."""
-    return (count + 15) & -16 | 16
 
 
 @routine
