@@ -20,7 +20,7 @@ def photos(description):
 
 
 @pytest.mark.parametrize(
-    "name", ["resnet18", "resnet50", "vgg16", "mobilenet_v2", "mobilenet_v3_large", "inception_v3"]
+    "name", ["resnet18", "resnet50", "vgg16", "mobilenet_v2", "mobilenet_v3_large", "inception_v3", "convnext_tiny"]
 )
 @torch.no_grad()
 def test_timms_logits(name):

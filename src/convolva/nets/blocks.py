@@ -13,6 +13,8 @@ from torch import Tensor, nn
 
 ActivationLayer = Callable[[], nn.Module]
 
+LAYER_NORM_EPS = 1e-6  # ConvNeXt's
+
 
 def named(**layers: nn.Module | None) -> OrderedDict[str, nn.Module]:
     """The contents of an `nn.Sequential`, without the layers that are None."""
@@ -192,6 +194,59 @@ class InvertedResidual(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         return self.body(x) + x if self.adds_input else self.body(x)
+
+
+class ChannelNorm(nn.LayerNorm):
+    """Layer norm over the channels of each pixel of (n, c, h, w)."""
+
+    def __init__(self, channels: int) -> None:
+        super().__init__(channels, LAYER_NORM_EPS)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return super().forward(x.permute(0, 2, 3, 1)).permute(0, 3, 1, 2)
+
+
+class LayerScale(nn.Module):
+    """A learned factor for each entry of the last axis (Touvron and others, 2021)."""
+
+    def __init__(self, channels: int) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.ones(channels))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x * self.weight
+
+
+class StochasticDepth(nn.Module):
+    """In training, drops a branch for each image with probability `p`, or scales it up (Huang and others, 2016)."""
+
+    def __init__(self, p: float) -> None:
+        super().__init__()
+        self.p = p
+
+    def forward(self, x: Tensor) -> Tensor:
+        if not self.training or not self.p:
+            return x
+        return x * nn.functional.dropout(torch.ones(len(x), 1, 1, 1, dtype=x.dtype, device=x.device), self.p)
+
+
+class ConvNeXtBlock(nn.Module):
+    """A 7x7 depthwise convolution, a layer norm and two dense layers on each pixel, added to the input."""
+
+    def __init__(self, channels: int, drop_rate: float = 0.0) -> None:
+        super().__init__()
+        self.depthwise = nn.Conv2d(channels, channels, 7, padding=3, groups=channels)
+        self.norm = nn.LayerNorm(channels, LAYER_NORM_EPS)
+        self.expand = nn.Linear(channels, 4 * channels)
+        self.act = nn.GELU()
+        self.project = nn.Linear(4 * channels, channels)
+        self.scale = LayerScale(channels)
+        self.drop = StochasticDepth(drop_rate)
+
+    def forward(self, x: Tensor) -> Tensor:
+        pixels = self.norm(self.depthwise(x).permute(0, 2, 3, 1))
+        pixels = self.scale(self.project(self.act(self.expand(pixels))))
+        return self.drop(pixels.permute(0, 3, 1, 2)) + x
 
 
 def dense_layers(

@@ -33,6 +33,7 @@ _VGG_DEPTHS = {f"vgg{depth}{suffix}": depth for suffix in ("", "_bn") for depth 
 
 # A commit of each repository. The others follow their main branch.
 _REVISIONS = {
+    "convnext_tiny.in12k_ft_in1k": "aa096f03029c7f0ec052013f64c819b34f8ad790",
     "inception_v3.tv_in1k": "393d84cc85c467d8fbc0dc81a65c04e87a32572c",
     "mobilenetv1_100.ra4_e3600_r224_in1k": "6e88b523abded44469eafcd52f7832d5e0300b1b",
     "mobilenetv2_100.ra_in1k": "5afa12513b048c79b9147a5d210e9bdc50035481",
@@ -60,6 +61,7 @@ _WEIGHTS = {
         _from_timm("mobilenet_v1", "mobilenetv1_100.ra4_e3600_r224_in1k", mean=_HALVES, std=_HALVES),
         _from_timm("mobilenet_v2", "mobilenetv2_100.ra_in1k"),
         _from_timm("mobilenet_v3_large", "mobilenetv3_large_100.ra_in1k"),
+        _from_timm("convnext_tiny", "convnext_tiny.in12k_ft_in1k"),
     )
 }
 
@@ -80,6 +82,7 @@ _NETWORKS = {
     "mobilenet_v1": _built_in("mobilenet.mobilenet_v1"),
     "mobilenet_v2": _built_in("mobilenet.mobilenet_v2"),
     "mobilenet_v3_large": _built_in("mobilenet.mobilenet_v3_large"),
+    "convnext_tiny": _built_in("convnext.convnext", depths=(3, 3, 9, 3), width=96, drop_rate=0.1),
 }
 
 NAMES = tuple(_NETWORKS)

@@ -7,7 +7,7 @@ from itertools import pairwise
 import torch
 from torch import nn
 
-from convolva.nets.blocks import InvertedResidual, Residual, Separable
+from convolva.nets.blocks import InvertedResidual, LayerScale, Residual, Separable
 from convolva.nets.network import Network
 
 _SIGMOID_GAIN = 4.0  # the inverse of a sigmoid's slope at zero
@@ -22,8 +22,10 @@ _SEPARABLE_BIAS = 1.5
 def initialise(network: nn.Module) -> None:
     """Draw new weights that keep the signal's variance from layer to layer (He and others, 2015)."""
     for module in network.modules():
-        if isinstance(module, nn.BatchNorm1d | nn.BatchNorm2d):
+        if isinstance(module, nn.BatchNorm1d | nn.BatchNorm2d | nn.LayerNorm):
             module.reset_parameters()
+        elif isinstance(module, LayerScale):
+            module.weight.fill_(_BRANCH_SCALE)
         elif isinstance(module, nn.Conv2d | nn.Linear):
             _draw(module, 2**0.5)
     if isinstance(network, Network):

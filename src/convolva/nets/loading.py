@@ -71,6 +71,8 @@ def _layers(tensors: dict[str, Tensor]) -> dict[str, SavedLayer]:
     layers: dict[str, SavedLayer] = defaultdict(dict)
     for key, tensor in tensors.items():
         name, _, part = key.rpartition(".")
+        if part in ("gamma", "layer_scale"):  # a layer of its own to us, and a parameter of its block to the others
+            name, part, tensor = key, "weight", tensor.flatten()
         layers[name][part] = tensor
     for name, layer in layers.items():
         if "weight" not in layer:
