@@ -107,6 +107,16 @@ class Warp:
     out_size: tuple[int, int]
     fill: int | None  # None repeats the edge
 
+    @classmethod
+    def joined(cls, warps: Sequence[Warp]) -> Warp:
+        """Of batches of one size, as one batch."""
+        arrays = zip(*((warp.matrices, warp.colours, warp.holes) for warp in warps), strict=True)
+        matrices, colours, holes = map(np.concatenate, arrays)
+        return cls(matrices, colours, holes, warps[0].out_size, warps[0].fill)
+
+    def __getitem__(self, rows: np.ndarray) -> Warp:
+        return replace(self, matrices=self.matrices[rows], colours=self.colours[rows], holes=self.holes[rows])
+
     @property
     def mirrored(self) -> np.ndarray:
         """For each image, whether left and right have changed places. Two flips are only a half turn."""

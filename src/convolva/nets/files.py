@@ -22,6 +22,10 @@ _WRAPPERS = r"^(module\.|_orig_mod\.|model\.)+"  # what DataParallel, torch.comp
 _downloading = threading.Lock()
 
 
+class Unavailable(InputError):
+    """Weights that are not in the cache, and cannot be downloaded."""
+
+
 def fetch(weights: Weights) -> Path:
     """The user's file, or one in the hub's cache. The network is touched only if it is not there yet."""
     if weights.file:
@@ -41,7 +45,7 @@ def fetch(weights: Weights) -> Path:
             return Path(hf_hub_download(weights.source, _FILE, revision=weights.revision))
     except Exception as error:  # the hub lets its HTTP client's errors through, and they share no other base
         page = f"https://huggingface.co/{weights.source}/resolve/{weights.revision or 'main'}/{_FILE}"
-        raise InputError(
+        raise Unavailable(
             f"Could not download the pretrained weights {weights.source} ({type(error).__name__}). On a computer "
             f"with network access, save {page}, then pass that "
             "file with --weights FILE (weights=FILE in Python)."

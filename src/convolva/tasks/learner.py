@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING, ClassVar
 
 from convolva import nets
@@ -12,12 +13,13 @@ from convolva.tasks.network import Head, ProbeSite, TaskNetwork
 
 if TYPE_CHECKING:
     import numpy as np
-    from torch import Tensor
+    from torch import Tensor, nn
 
     from convolva.data.augment import Warp
     from convolva.data.records import Dataset, Instance, Sample
     from convolva.data.resize import Placement
     from convolva.data.statistics import DatasetStatistics
+    from convolva.tasks.choices import Choices, Question, TrialRows
     from convolva.tasks.evaluation import Mistake
     from convolva.tasks.options import Options
     from convolva.tasks.recipe import Recipe
@@ -28,15 +30,18 @@ class Learner(TaskPart[Settings], ABC):
 
     losses: ClassVar[tuple[str, ...]]  # what `--loss` may name
     extras: ClassVar[tuple[str, ...]] = ()  # which of the recipe's dropout, label_smoothing and balance it follows
+    small_backbone: ClassVar[str]
+    questions: ClassVar[tuple[Question, ...]]  # for trials to decide, in this order
+    trial_images: ClassVar[int]
 
     def __init__(self, config: Config, recipe: Recipe, dataset: Dataset) -> None:
         super().__init__(config)
         self.recipe, self.dataset = recipe, dataset
 
-    @staticmethod
+    @classmethod
     @abstractmethod
-    def propose(dataset: Dataset, statistics: DatasetStatistics, options: Options) -> Recipe:
-        """The recipe for this data, which comes without its test split.
+    def propose(cls, dataset: Dataset, statistics: DatasetStatistics, options: Options, choices: Choices) -> Recipe:
+        """The recipe for this data, which comes without its test split. A choice that it ignores gets no trial.
 
         The options that are named after a field of the recipe, and `flip` and `rotate`,
         overrule the proposal afterwards, so read them only where other choices depend on them. `size`, the longer
@@ -52,12 +57,41 @@ class Learner(TaskPart[Settings], ABC):
     def targets(self, samples: Sequence[Sample], placements: Sequence[Placement], warp: Warp) -> dict[str, np.ndarray]:
         """What the loss needs for one batch, moved as its pixels were: first placed, then warped.
 
-        The first axis of each array is the batch. Where the recipe sets `views`, the others never change length.
+        The first axis of each array is the batch.
         """
 
     @abstractmethod
     def loss(self, maps: Sequence[Tensor], targets: Mapping[str, Tensor]) -> Tensor:
         """The mean loss of a batch. The maps are float32, and the targets are on their device."""
+
+    @abstractmethod
+    def trial_rows(
+        self,
+        outputs: Sequence[np.ndarray],
+        targets: Mapping[str, np.ndarray],
+        size: tuple[int, int],
+        generators: Sequence[np.random.Generator],
+    ) -> TrialRows:
+        """Of a batch of inputs of this size, from the outputs of `trial_network`. Each image has a generator."""
+
+    def trial_network(self, network: TaskNetwork) -> nn.Module:
+        """The frozen part whose features a trial reads."""
+        return network.before(len(network.stages))
+
+    def solves_trial(self, predicted: np.ndarray, values: np.ndarray) -> bool:
+        """Whether these answers to a trial's rows leave nothing for a costlier recipe to gain."""
+        return False
+
+    @property
+    def window(self) -> tuple[int, int] | None:
+        """The height and width that `crop` narrows the input to, if it does."""
+        return None
+
+    def config_of(self, *, augmented: bool) -> Config:
+        """With the size of the batches that the network then takes."""
+        if not (augmented and self.window):
+            return self.config
+        return replace(self.config, resize=replace(self.config.resize, height=self.window[0], width=self.window[1]))
 
     def crop(
         self, samples: Sequence[Sample], placements: Sequence[Placement], warp: Warp, seed: tuple[int, ...]

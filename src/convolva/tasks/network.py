@@ -26,6 +26,15 @@ class Head(nn.Module):
         return self(*tapped), tapped[self.taps.index(max(self.taps))].mean((2, 3))
 
 
+class _Tapped(Head):
+    def __init__(self, taps: Iterable[int]) -> None:
+        super().__init__()
+        self.taps = tuple(taps)
+
+    def forward(self, *maps: Tensor) -> Maps:
+        return maps
+
+
 class TaskNetwork(nn.Module):
     """From normalised images, channels first, to the raw maps that the task's decoder reads."""
 
@@ -35,19 +44,27 @@ class TaskNetwork(nn.Module):
         self.head = head
         self.first = first
 
-    def forward(self, x: Tensor) -> Maps:
-        return self.head(*self.tapped(x))
+    def forward(self, *inputs: Tensor) -> Maps:
+        return self.head(*self.tapped(*inputs))
 
-    def tapped(self, x: Tensor) -> list[Tensor]:
+    def tapped(self, *inputs: Tensor) -> list[Tensor]:
         """What the head takes."""
-        maps = {self.first - 1: x}
+        maps = dict(zip(self._crossing(self.first), inputs, strict=True))
         for index, stage in enumerate(self.stages, self.first):
-            x = maps[index] = stage(x)
+            maps[index] = stage(maps[index - 1])
         return [maps[index] for index in self.head.taps]
 
+    def before(self, stages: int) -> TaskNetwork:
+        """The first `stages` of this network, with the same weights. It gives the maps that `after` takes."""
+        return TaskNetwork(self.stages, _Tapped(self._crossing(stages)))
+
     def after(self, stages: int) -> TaskNetwork:
-        """The rest of this network, with the same weights, which takes the output of its first `stages`."""
+        """The rest of this network, with the same weights."""
         return TaskNetwork(self.stages[stages:], self.head, stages)
+
+    def _crossing(self, stages: int) -> list[int]:
+        """Those of the first `stages` whose outputs are needed after them. The images count as stage -1."""
+        return [*sorted(tap for tap in self.head.taps if tap < stages - 1), stages - 1]
 
     @torch.no_grad()
     def feature_maps(self, x: Tensor) -> dict[int, Tensor]:

@@ -14,6 +14,7 @@ from convolva.data.augment import Augmentation
 Transfer = Literal["head", "partial", "full", "none"]
 
 _STORED_AS = {"freeze_batch_norm": "keep_statistics", "ema": "average"}  # in checkpoints and `training.json`
+_LATER = ("unflipped", "usual_epochs", "head_epochs")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,6 +27,7 @@ class Recipe:
     freeze_batch_norm: bool = False  # batch norm keeps its pretrained statistics in the stages that are fine-tuned, too
     epochs: int
     usual_epochs: int | None = None  # what the task would have chosen, had the user not
+    head_epochs: int = 0  # of the head alone on cached features, before any stage is fine-tuned
     batch: int  # the batch size
     loss: str
     optimizer: Literal["adamw", "sgd"] = "adamw"
@@ -50,7 +52,7 @@ class Recipe:
     def to_json(self) -> dict[str, Any]:
         """Without the fields of later releases where they are empty, so that what was read is written as it was."""
         stored = {_STORED_AS.get(name, name): value for name, value in asdict(self).items()}
-        return {name: value for name, value in stored.items() if value or name not in ("unflipped", "usual_epochs")}
+        return {name: value for name, value in stored.items() if value or name not in _LATER}
 
     @classmethod
     def from_json(cls, fields: Mapping[str, Any]) -> Recipe:

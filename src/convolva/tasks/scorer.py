@@ -132,11 +132,6 @@ class Scorer(TaskPart[Settings], ABC):
         """The confidence threshold that suits these images best."""
         return self.config.threshold
 
-    @staticmethod
-    def noise(headline: float, count: int) -> float:
-        """How far chance moves the headline metric on so many images. Epochs closer than this are tied."""
-        return 0.0
-
 
 def proportion_interval(hits: float, count: float) -> Interval:
     """Wilson's interval, which stays honest for few images and at 100%."""

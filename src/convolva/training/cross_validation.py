@@ -14,13 +14,11 @@ from convolva.data.folds import Folds, draw_folds
 from convolva.errors import InputError
 from convolva.inference.batches import decoded
 from convolva.report.run_record import Epoch
-from convolva.tasks.config import Config
 from convolva.tasks.decoder import Predictions
 from convolva.tasks.network import TaskNetwork
-from convolva.training.checkpoint import Checkpoint
 from convolva.training.descent import Descent, descend
 from convolva.training.probing import Probed
-from convolva.training.run import Clock, TrainingRun
+from convolva.training.run import TrainingRun
 from convolva.training.setup import Setup
 from convolva.training.wide_probe import WideProbe
 
@@ -33,17 +31,6 @@ class OutOfFold:
     indices: np.ndarray  # in the store, sorted
     predictions: Predictions
     flattering: np.ndarray
-
-
-@dataclass(frozen=True)
-class _FoldRun(TrainingRun):
-    """It leaves the folder alone. A run that resumes trains its folds again."""
-
-    def say(self, text: str) -> None: ...
-
-    def announce(self, history: Sequence[Epoch], config: Config) -> None: ...
-
-    def save(self, state: Checkpoint) -> None: ...
 
 
 def is_worthwhile(setup: Setup, probed: Probed, run: TrainingRun) -> bool:
@@ -87,8 +74,7 @@ def cross_validate(setup: Setup, probed: Probed | None, run: TrainingRun) -> tup
         if run.group.total([whole.diverged])[0]:
             return whole, None
         run.say(f"Fold {number} of {len(folds.parts)}: training without {len(part):,} of the images")
-        fold_run = _FoldRun(run.out, Checkpoint(run.options), run.backend, run.group, Clock(), run.show)
-        fold = descend(without(part, copy.deepcopy(start)), None, fold_run, None, minutes)
+        fold = descend(without(part, copy.deepcopy(start)), None, run.aside(), None, minutes)  # again, if resumed
         if run.group.total([fold.diverged])[0]:
             raise InputError(
                 f"The loss diverged in fold {number}. Try --lr {setup.recipe.lr / 10:g}, with --overwrite."

@@ -4,15 +4,17 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 
-import torch
+import numpy as np
 
 from convolva.data.augment import Augmentation
 from convolva.engine.activations import forward_fits
 from convolva.errors import InputError
-from convolva.inference.backend import Backend
+from convolva.inference.backend import Backend, Forward
 from convolva.report.run_record import Epoch
+from convolva.tasks.config import Config
 from convolva.tasks.decoder import Predictions
 from convolva.training.checkpoint import Checkpoint
 from convolva.training.describing import describe_training
@@ -46,6 +48,8 @@ def descend(
     require_step(setup.network, setup.config, recipe, len(images.train) // (steps * run.group.size), run.backend)
     epochs = run.options.epochs if minutes else recipe.epochs
     run.say(describe_training(recipe, epochs, minutes))
+    if recipe.head_epochs and recipe.transfer in ("partial", "full") and not run.start.progress:
+        _fit_head(setup, run)
     trainer, loader, validator = _equip(setup, epochs, run)
     searched = len(images.train) if first is None and setup.probe_site else 0
     budget = Budget(epochs, minutes and 60 * minutes, 2 * len(setup.validated) + len(images.test) + searched)
@@ -63,31 +67,45 @@ def descend(
     return Descent(history, history[best], validator.predict(trainer.begin_validating()), diverged)
 
 
-def _equip(setup: Setup, epochs: int | None, run: TrainingRun) -> tuple[Trainer, Loader, Validator]:
+def _fit_head(setup: Setup, run: TrainingRun) -> None:
+    """So that fine-tuning does not begin with a random head's gradients. It is too short to be worth a checkpoint."""
+    recipe = replace(setup.recipe, transfer="head", epochs=setup.recipe.head_epochs, ema=0.0)
+    alone, aside = replace(setup.following(recipe), images=replace(setup.images, val=setup.images.val[:0])), run.aside()
+    trainer, loader, validator = _equip(alone, recipe.epochs, aside, validates=False)
+    Loop(trainer, loader, validator, Budget(recipe.epochs, None, 0), aside, aside.start).finish()
+
+
+def _equip(
+    setup: Setup, epochs: int | None, run: TrainingRun, validates: bool = True
+) -> tuple[Trainer, Loader, Validator]:
     """For the whole network on images, or for its later stages on the cached output of the frozen ones."""
-    network, backend, recipe = setup.network, run.backend, setup.recipe
-    frozen = recipe.frozen_of(len(network.stages))
-    images = ImageLoader(setup, setup.images.train, backend)
+    network, backend, learner = setup.network, run.backend, setup.learner
+    frozen = setup.recipe.frozen_of(len(network.stages))
+    images, validated = (ImageLoader(setup, indices, backend) for indices in (setup.images.train, setup.validated))
+    early, cropped = partial(network.before, frozen), learner.config_of(augmented=True)
     views = _views_to_cache(setup, frozen, epochs, backend)
-    if not views:
-        return Trainer(network, frozen, setup.learner, backend, run.group), images, Validator(setup, backend)
-    early, validated = network.stages[:frozen], ImageLoader(setup, setup.validated, backend)
-    forward = backend.forward(lambda: early, setup.config)
-    with run.progress("Running frozen stages", views * len(images) + len(validated)) as advance:
-        features = FeatureLoader(images, forward, views, run.seed, advance)
-        validator = Validator(setup, backend, FeatureLoader(validated, forward, 1, run.seed, advance))
-    return Trainer(network.after(frozen), 0, setup.learner, backend, run.group), features, validator
+    forward = backend.forward(early, cropped) if views else None
+    if not forward or views * len(images) * _cached_bytes(forward, cropped, backend) > CACHE_LIMIT:
+        return Trainer(network, frozen, learner, backend, run.group), images, Validator(setup, backend)
+    seeds = [(run.seed, view) if view or learner.window else None for view in range(views)]
+    with run.progress("Running frozen stages", views * len(images) + validates * len(validated)) as advance:
+        features = FeatureLoader(images, forward, seeds, advance)
+        whole = backend.forward(early, setup.config) if validates and learner.window else forward
+        scored = FeatureLoader(validated, whole, [None], advance) if validates else None
+    return Trainer(network.after(frozen), 0, learner, backend, run.group), features, Validator(setup, backend, scored)
 
 
 def _views_to_cache(setup: Setup, frozen: int, epochs: int | None, backend: Backend) -> int:
-    """None at all, where the cache would save no work, be too large, or miss a map that the head reads."""
-    network, recipe = setup.network, setup.recipe
-    views = recipe.views and (1 if recipe.augmentation == Augmentation() else recipe.views)
-    if not views or not frozen or min(network.head.taps) < frozen - 1 or views >= (epochs or math.inf):
+    """None at all, where the cache would save no work."""
+    recipe = setup.recipe
+    views = recipe.views and (1 if recipe.augmentation == Augmentation() and not setup.learner.window else recipe.views)
+    if not views or not frozen or views >= (epochs or math.inf):
         return 0
-    if backend.device.type == "cpu" and not forward_fits(network.stages[:frozen], setup.config.shape, images=1):
-        return 0
-    blank = torch.zeros(1, *setup.config.shape, device=next(network.stages.parameters()).device)
-    with torch.no_grad(), backend.forward_pass():
-        values = network.stages[:frozen].eval()(blank).numel()
-    return views if 4 * values * views * len(setup.images.train) <= CACHE_LIMIT else 0
+    fits = backend.device.type != "cpu" or forward_fits(setup.network.stages[:frozen], setup.config.shape, images=1)
+    return views if fits else 0
+
+
+def _cached_bytes(frozen: Forward, config: Config, backend: Backend) -> int:
+    """Of one view of an image."""
+    values = sum(one.size for one in frozen(np.zeros((1, *config.resize.shape), np.uint8), None))
+    return values * (2 if backend.precision == "fast" else 4)

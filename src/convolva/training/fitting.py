@@ -50,6 +50,7 @@ class Fitted:
 def fit(setup: Setup, run: TrainingRun) -> Fitted:
     site = setup.probe_site
     probed = fit_probe(setup, site, run) if site and setup.recipe.transfer != "none" else None
+    setup = replace(setup, features={})  # training moves them
     setup = setup.following(run.start.recipe or _settled(setup, probed, run))
     if probed and setup.recipe.transfer == "head":
         run.say(describe_training(setup.recipe))

@@ -12,12 +12,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from convolva.data.augment import Augmentation
+from convolva.data.augment import Augmentation, Warp
 from convolva.data.spill import SpillingArray
 from convolva.host.threads import torch_threads
 from convolva.inference.batches import batch_size, in_batches
 
 if TYPE_CHECKING:
+    from convolva.data.records import Sample
+    from convolva.data.resize import Placement
     from convolva.inference.backend import Backend, Forward
     from convolva.training.setup import Setup
 
@@ -26,7 +28,7 @@ Seed = tuple[int, ...]
 
 @dataclass(frozen=True)
 class Batch:
-    inputs: Tensor
+    inputs: Sequence[Tensor]  # the images, or the maps that frozen stages made of them
     targets: Mapping[str, Tensor]
 
 
@@ -43,62 +45,78 @@ class ImageLoader:
 
     def batch(self, positions: np.ndarray, epoch: int = 0, seed: Seed | None = None) -> Batch:
         pixels, targets = self.draw(positions, seed)
-        return Batch(self.backend.normalise(pixels, self.setup.config), tensors(targets, self.backend.device))
+        return Batch([self.backend.normalise(pixels, self.setup.config)], tensors(targets, self.backend.device))
 
     def draw(
         self, positions: Sequence[int] | np.ndarray, seed: Seed | None = None
     ) -> tuple[np.ndarray, dict[str, np.ndarray]]:
-        learner, store, chosen = self.setup.learner, self.setup.images.store, self.indices[positions]
-        pixels, samples = store.take(chosen), store.samples_at(chosen)
-        placements, size = [store.placements[index] for index in chosen], learner.config.shape[1:]
+        warp = self.warp(positions, seed)
+        return self.pixels(positions, warp if seed else None), self.targets(positions, warp)
+
+    def warp(self, positions: Sequence[int] | np.ndarray, seed: Seed | None) -> Warp:
+        learner, (samples, placements) = self.setup.learner, self._placed(positions)
+        size = learner.config.shape[1:]
         if seed is None:
-            return pixels, learner.targets(samples, placements, Augmentation().draw(0, len(chosen), size))
+            return Augmentation().draw(0, len(samples), size)
         unflipped = set(learner.recipe.unflipped)
         flippable = [unflipped.isdisjoint(sample.classes) for sample in samples]
-        warp = learner.recipe.augmentation.draw(seed, len(chosen), size, flippable)
-        warp = learner.crop(samples, placements, warp, seed)
-        return warp.images(pixels), learner.targets(samples, placements, warp)
+        warp = learner.recipe.augmentation.draw(seed, len(samples), size, flippable)
+        return learner.crop(samples, placements, warp, seed)
+
+    def pixels(self, positions: Sequence[int] | np.ndarray, warp: Warp | None) -> np.ndarray:
+        pixels = self.setup.images.store.take(self.indices[positions])
+        return warp.images(pixels) if warp else pixels
+
+    def targets(self, positions: Sequence[int] | np.ndarray, warp: Warp) -> dict[str, np.ndarray]:
+        return self.setup.learner.targets(*self._placed(positions), warp)
+
+    def _placed(self, positions: Sequence[int] | np.ndarray) -> tuple[list[Sample], list[Placement]]:
+        store, chosen = self.setup.images.store, self.indices[positions]
+        return store.samples_at(chosen), [store.placements[index] for index in chosen]
 
 
 class FeatureLoader:
-    """What the frozen stages make of a few variants of each image, worked out once. The first is the image."""
+    """What the frozen stages make of a few views of each image, worked out once.
+
+    A view is augmented by its seed, or with None is the image as it is. All of them have one size.
+    """
 
     def __init__(
-        self, images: ImageLoader, frozen: Forward, views: int, seed: int, advance: Callable[[int], None]
+        self, images: ImageLoader, frozen: Forward, views: Sequence[Seed | None], advance: Callable[[int], None]
     ) -> None:
-        self._count, self._views, self._backend = len(images), views, images.backend
-        size = batch_size(images.setup.config, self._backend)
-        half = self._backend.precision == "fast"
+        self._images, self._views = images, len(views)
+        size, half = batch_size(images.setup.config, images.backend), images.backend.precision == "fast"
 
-        def work(view: int, positions: list[int], threads: int | None) -> dict[str, np.ndarray]:
-            pixels, targets = images.draw(positions, (seed, view, positions[0]) if view else None)
-            maps = torch.from_numpy(frozen(pixels, threads)[0]).movedim(1, -1)
+        def work(view: Seed | None, positions: list[int], threads: int | None) -> tuple[Warp, list[np.ndarray]]:
+            warp = images.warp(positions, view and (*view, positions[0]))
+            maps = map(torch.from_numpy, frozen(images.pixels(positions, warp if view else None), threads))
             with torch_threads(threads):
-                maps = maps.clamp_(-_LARGEST_HALF, _LARGEST_HALF).half() if half else maps
-            return {_INPUTS: maps.numpy(), **targets}
+                kept = [one.clamp_(-_LARGEST_HALF, _LARGEST_HALF).half() if half else one for one in maps]
+            return warp, [one.movedim(1, -1).numpy() for one in kept]
 
-        self._rows: dict[str, SpillingArray] = {}
-        start = 0
-        for view in range(views):
-            for arrays in in_batches(partial(work, view), range(self._count), size):
-                for name, array in arrays.items():
-                    if name not in self._rows:
-                        self._rows[name] = SpillingArray(views * self._count, array.shape[1:], array.dtype)
-                    self._rows[name].write(start, array)
-                start += len(arrays[_INPUTS])
-                advance(len(arrays[_INPUTS]))
+        self._maps: list[SpillingArray] = []
+        warps, start, rows = [], 0, len(views) * len(images)
+        for view in views:
+            for warp, maps in in_batches(partial(work, view), range(len(images)), size):
+                self._maps = self._maps or [SpillingArray(rows, one.shape[1:], one.dtype) for one in maps]
+                for kept, one in zip(self._maps, maps, strict=True):
+                    kept.write(start, one)
+                warps.append(warp)
+                start += len(maps[0])
+                advance(len(maps[0]))
+        self._warp = Warp.joined(warps)
 
     def __len__(self) -> int:
-        return self._count
+        return len(self._images)
 
     def batch(self, positions: np.ndarray, epoch: int = 0, seed: Seed | None = None) -> Batch:
         # Staggered, so that every batch mixes the views.
-        rows = (positions + epoch) % self._views * self._count + positions
-        targets = tensors({name: kept.take(rows) for name, kept in self._rows.items()}, self._backend.device)
-        return Batch(self._backend.laid_out(targets.pop(_INPUTS).float().movedim(-1, 1)), targets)
+        rows, backend = (positions + epoch) % self._views * len(self) + positions, self._images.backend
+        maps = (torch.from_numpy(kept.take(rows)).to(backend.device).float().movedim(-1, 1) for kept in self._maps)
+        targets = self._images.targets(positions, self._warp[rows])
+        return Batch(list(map(backend.laid_out, maps)), tensors(targets, backend.device))
 
 
-_INPUTS = "frozen stages"
 _LARGEST_HALF = torch.finfo(torch.float16).max
 
 Loader = ImageLoader | FeatureLoader

@@ -176,7 +176,7 @@ class Loop:
         epoch = Epoch(number, train, val, lr, self.run.clock.seconds())
         now.history.append(epoch)
         sound = bool(epoch.metrics) or not self.validator.held_out
-        if sound and (now.best is None or self.validator.better(epoch, now.history[now.best])):
+        if sound and (now.best is None or self.validator.keeps(epoch, now.history)):
             self._keep()
         self.run.announce(now.history, self.trainer.learner.config)
 

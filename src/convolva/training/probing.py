@@ -3,13 +3,11 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
 import torch
 
-from convolva.inference.backend import Forward
 from convolva.inference.batches import batch_size, in_batches
 from convolva.report.run_record import Epoch
 from convolva.tasks.decoder import Predictions
@@ -64,26 +62,21 @@ def find_suspects(setup: Setup, examples: Examples) -> list[Mistake]:
 
 def features_of(setup: Setup, site: ProbeSite, run: TrainingRun) -> Examples:
     """Of the training and then the validation images."""
-    loader = ImageLoader(setup, setup.known, run.backend)
-    forward = run.backend.forward(lambda: site.features, setup.config)
-    with run.progress("Computing features", len(loader)) as advance:
-        return examples_of(loader, forward, site.dense.in_features, advance)
+    known, backend = setup.known, run.backend
+    features = np.empty((len(known), site.dense.in_features), np.float32)
+    at_hand = np.isin(known, list(setup.features))
+    for position in np.flatnonzero(at_hand):
+        features[position] = setup.features[known[position]]
+    loader = ImageLoader(setup, known, backend)
+    if missing := np.flatnonzero(~at_hand).tolist():
+        forward = backend.forward(lambda: site.features, setup.config)
 
+        def work(positions: list[int], threads: int | None) -> int:
+            features[positions] = forward(loader.pixels(positions, None), threads)[0]
+            return len(positions)
 
-def examples_of(
-    loader: ImageLoader, forward: Forward, width: int, advance: Callable[[int], None] = lambda _: None
-) -> Examples:
-    """The `width` features that `forward` makes of each image, with its targets."""
-    features = np.empty((len(loader), width), np.float32)
-
-    def work(positions: list[int], threads: int | None) -> tuple[int, dict[str, np.ndarray]]:
-        pixels, targets = loader.draw(positions)
-        features[positions] = forward(pixels, threads)[0]
-        return len(positions), targets
-
-    parts = []
-    for count, targets in in_batches(work, range(len(loader)), batch_size(loader.setup.config, loader.backend)):
-        parts.append(targets)
-        advance(count)
-    whole = {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
-    return Examples(torch.from_numpy(features), tensors(whole, torch.device("cpu")))
+        with run.progress("Computing features", len(missing)) as advance:
+            for count in in_batches(work, missing, batch_size(setup.config, backend)):
+                advance(count)
+    targets = loader.targets(positions := np.arange(len(known)), loader.warp(positions, None))
+    return Examples(torch.from_numpy(features), tensors(targets, torch.device("cpu")))

@@ -1,5 +1,5 @@
-"""Where the recipe is decided. The task proposes one from the data and revises it on what a first look at the
-network shows. The user's options overrule it both times."""
+"""Where the recipe is decided. The task proposes one from the data and the trials' choices, and revises it on what a
+first look at the network shows. The user's options overrule it both times."""
 
 from __future__ import annotations
 
@@ -16,6 +16,7 @@ from convolva.tasks.recipe import Recipe
 if TYPE_CHECKING:
     from convolva.data.records import Dataset
     from convolva.data.statistics import DatasetStatistics
+    from convolva.tasks.choices import Choices
     from convolva.tasks.learner import Learner
     from convolva.tasks.network import TaskNetwork
 
@@ -26,15 +27,14 @@ _LOSS_OPTIONS = ("dropout", "label_smoothing", "balance")
 
 
 def propose_recipe(
-    learner: type[Learner[Any]], dataset: Dataset, statistics: DatasetStatistics, options: Options
+    learner: type[Learner[Any]], dataset: Dataset, statistics: DatasetStatistics, options: Options, choices: Choices
 ) -> Recipe:
-    """Before any image is decoded. Its network and its input are final."""
     if options.loss is not None and options.loss not in learner.losses:
         raise InputError(f"--loss must be one of {', '.join(learner.losses)} for this task, not {options.loss!r}.")
     for name in _LOSS_OPTIONS:
         if getattr(options, name) and name not in learner.extras:
             raise InputError(f"{flag(name)} does not apply to this task. Leave it out.")
-    return _overruled(lambda implied: learner.propose(dataset, statistics, implied), options)
+    return _overruled(lambda implied: learner.propose(dataset, statistics, implied, choices), options)
 
 
 def settle_recipe(

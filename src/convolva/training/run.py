@@ -50,6 +50,10 @@ class TrainingRun:
     def seed(self) -> int:
         return self.options.or_default("seed")
 
+    def aside(self) -> TrainingRun:
+        """For training that is not the run's own. It prints no lines, and leaves the folder alone."""
+        return _Aside(self.out, Checkpoint(self.options), self.backend, self.group, Clock(), self.show)
+
     def say(self, text: str) -> None:
         if self.show:
             print(console.printable(text), flush=True)
@@ -107,3 +111,11 @@ class TrainingRun:
                 with suppress(OSError):
                     self.out.rmdir()
             raise
+
+
+class _Aside(TrainingRun):
+    def say(self, text: str) -> None: ...
+
+    def announce(self, history: Sequence[Epoch], config: Config) -> None: ...
+
+    def save(self, state: Checkpoint) -> None: ...

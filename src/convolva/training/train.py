@@ -24,9 +24,9 @@ from convolva.training.device import agreed_backend
 from convolva.training.finishing import finish
 from convolva.training.fitting import Fitted, fit
 from convolva.training.memory import CURE
+from convolva.training.preparing import set_up
 from convolva.training.process_group import ProcessGroup, joined_group
 from convolva.training.run import Clock, TrainingRun
-from convolva.training.setup import set_up
 
 
 def train(

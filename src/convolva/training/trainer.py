@@ -38,6 +38,7 @@ class Trainer:
         self, network: TaskNetwork, frozen: int, learner: Learner[Any], backend: Backend, group: ProcessGroup
     ) -> None:
         self.network, self.learner, self.backend, self.recipe = network, learner, backend, learner.recipe
+        network.stages[frozen:].requires_grad_(True)
         self._frozen = network.stages[:frozen].requires_grad_(False)
         self._placed = backend.place(network)
         self._trained = group.wrap(self._placed)
@@ -64,7 +65,7 @@ class Trainer:
         for parameters in self._optimizer.param_groups:
             parameters["lr"] = lr * parameters["factor"]
         with self.backend.forward_pass():
-            outputs = self._trained(batch.inputs)
+            outputs = self._trained(*batch.inputs)
         maps = float_maps(outputs)
         loss = self.learner.loss(maps, batch.targets)
         self._scaler.scale(loss).backward()

@@ -14,8 +14,12 @@ from convolva.inference.backend import Backend, float_maps
 from convolva.inference.batches import batch_size, decoded
 from convolva.report.run_record import Epoch
 from convolva.tasks.decoder import Predictions
+from convolva.tasks.scorer import Statistic
 from convolva.training.loader import ImageLoader, Loader
 from convolva.training.setup import Setup
+
+CLEARLY = 1.5  # standard errors of one score, or about two of the difference between two on the same images
+_ROUNDS = 30
 
 
 class Validator:
@@ -26,6 +30,7 @@ class Validator:
         self._loader = loader or ImageLoader(setup, self._indices, backend)
         self._scorer = tasks.named(setup.config.task).scorer
         self.held_out = bool(len(setup.images.val))  # and are not training images that stand in
+        self._noise = 0.0  # of the headline metric that `validate` last gave
 
     def validate(self, network: nn.Module) -> dict[str, float]:
         """The mean loss, then the headline metric, then any others. A loss that is not finite comes alone."""
@@ -36,6 +41,7 @@ class Validator:
                 return {"loss": total}
             (predictions,) = decoded(self._setup.config, store, indices, [maps])
             scorer.update(predictions, store.samples_at(indices))
+        self._noise = _standard_error(scorer.resampling(), len(self._indices))
         return {"loss": total / len(self._indices)} | _floats(scorer.metrics())
 
     def predict(self, network: nn.Module) -> list[Predictions]:
@@ -49,14 +55,13 @@ class Validator:
         samples = self._setup.images.store.samples_at(self._indices)
         return _floats(self._scorer.over(self._setup.config, self.decode(maps), samples).metrics())
 
-    def better(self, new: Epoch, old: Epoch) -> bool:
-        """By the headline metric. Where chance could explain the difference, by the loss, which is steadier."""
+    def keeps(self, new: Epoch, history: Sequence[Epoch]) -> bool:
+        """The epoch just validated, unless an earlier one was clearly better. Among few images, luck picks the best."""
         if not (self.held_out and self._setup.steered):
             return True
-        now, before = (next(iter(epoch.metrics.values())) for epoch in (new, old))
-        if abs(now - before) <= self._scorer.noise(before, len(self._indices)):
-            return new.val["loss"] < old.val["loss"]
-        return (now < before if self._scorer.lower_is_better else now > before) or math.isnan(before)
+        sign = -1 if self._scorer.lower_is_better else 1
+        now, *before = (sign * next(iter(epoch.metrics.values())) for epoch in (new, *history) if epoch.metrics)
+        return not any(score > now + CLEARLY * self._noise for score in before)
 
     def _forward(self, network: nn.Module) -> Iterator[tuple[np.ndarray, float, list[np.ndarray]]]:
         """Each batch's places in the store, its mean loss and its raw maps."""
@@ -66,9 +71,14 @@ class Validator:
             batch = self._loader.batch(positions)
             with torch.no_grad():
                 with self._backend.forward_pass():
-                    outputs = float_maps(network(batch.inputs))
+                    outputs = float_maps(network(*batch.inputs))
                 loss = self._setup.learner.loss(outputs, batch.targets).item()
             yield self._indices[positions], loss, [output.cpu().numpy() for output in outputs]
+
+
+def _standard_error(statistic: Statistic, count: int) -> float:
+    draws = np.array([statistic(rows) for rows in np.random.default_rng(0).integers(count, size=(_ROUNDS, count))])
+    return float(draws[np.isfinite(draws)].std()) if np.isfinite(draws).any() else 0.0
 
 
 def _floats(metrics: dict[str, float]) -> dict[str, float]:

@@ -11,13 +11,14 @@ from torch.nn import functional
 
 from convolva.data.records import Instance
 from convolva.errors import InputError
+from convolva.tasks.choices import BACKBONE, DEPTH, SIZE, Choices, TrialRows
 from convolva.tasks.classify import recipes
 from convolva.tasks.classify.decoder import TOP
 from convolva.tasks.classify.labels import class_indices, label_matrix
 from convolva.tasks.classify.settings import ClassifySettings
 from convolva.tasks.classify.suspects import find_suspects
 from convolva.tasks.learner import Learner
-from convolva.tasks.network import LinearHead, ProbeSite, TaskNetwork
+from convolva.tasks.network import Head, LinearHead, ProbeSite, TaskNetwork
 
 if TYPE_CHECKING:
     from convolva import nets
@@ -31,10 +32,24 @@ if TYPE_CHECKING:
     from convolva.tasks.recipe import Recipe
 
 
+class _LastTwo(Head):
+    """A classifier's feature vector, and the mean of each channel of the stage before."""
+
+    def __init__(self, head: LinearHead) -> None:
+        super().__init__()
+        self.taps, self.pool = (head.taps[0] - 1, head.taps[0]), head.pool
+
+    def forward(self, earlier: Tensor, last: Tensor) -> tuple[Tensor, Tensor]:
+        return self.pool(last), earlier.mean((2, 3))
+
+
 class ClassifyLearner(Learner[ClassifySettings]):
     settings_type = ClassifySettings
     losses = ("cross-entropy",)
     extras = ("dropout", "label_smoothing", "balance")
+    small_backbone = recipes.BACKBONE
+    questions = (SIZE, BACKBONE, DEPTH)
+    trial_images = 200
 
     def __init__(self, config: Config, recipe: Recipe, dataset: Dataset) -> None:
         super().__init__(config, recipe, dataset)
@@ -52,9 +67,9 @@ class ClassifyLearner(Learner[ClassifySettings]):
             share = np.maximum(total - counts, 1) if self.multi_label else total / np.count_nonzero(counts)
             self.weights[:] = share / np.maximum(counts, 1)
 
-    @staticmethod
-    def propose(dataset: Dataset, statistics: DatasetStatistics, options: Options) -> Recipe:
-        return recipes.propose(dataset, statistics, options)
+    @classmethod
+    def propose(cls, dataset: Dataset, statistics: DatasetStatistics, options: Options, choices: Choices) -> Recipe:
+        return recipes.propose(dataset, statistics, options, choices)
 
     def revise(self, network: TaskNetwork, probe: Mapping[str, float], options: Options) -> Recipe:
         return recipes.revise(self.recipe, len(self.dataset.samples), network, probe, options)
@@ -85,6 +100,23 @@ class ClassifyLearner(Learner[ClassifySettings]):
             return total / len(logits)
         losses = functional.cross_entropy(logits, targets["classes"], reduction="none", label_smoothing=smoothing)
         return (losses * targets["weights"]).mean()
+
+    def trial_network(self, network: TaskNetwork) -> nn.Module:
+        return TaskNetwork(network.stages, _LastTwo(cast(LinearHead, network.head)))
+
+    def trial_rows(
+        self,
+        outputs: Sequence[np.ndarray],
+        targets: Mapping[str, np.ndarray],
+        size: tuple[int, int],
+        generators: Sequence[np.random.Generator],
+    ) -> TrialRows:
+        labels = targets["labels"] if self.multi_label else np.equal.outer(targets["classes"], range(len(self.weights)))
+        return TrialRows(outputs[0][:, None], labels[:, None].astype(np.float32), outputs[1][:, None])
+
+    def solves_trial(self, predicted: np.ndarray, values: np.ndarray) -> bool:
+        answers = predicted > 0.5 if self.multi_label else predicted == predicted.max(-1, keepdims=True)
+        return bool((answers == values).all(-1).mean() >= recipes.NEARLY_PERFECT)
 
     def regularise(self, network: TaskNetwork) -> None:
         cast(LinearHead, network.head).dropout.p = self.recipe.dropout

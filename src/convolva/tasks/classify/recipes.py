@@ -18,6 +18,7 @@ from torch import nn
 from convolva import nets
 from convolva.data.augment import Augmentation
 from convolva.errors import InputError
+from convolva.tasks.choices import Choices, backbone, is_large
 from convolva.tasks.classify.settings import ClassifySettings
 from convolva.tasks.recipe import Recipe
 
@@ -43,7 +44,7 @@ def class_sizes(dataset: Dataset) -> np.ndarray:
     return np.array([sizes[name] for name in dataset.names])
 
 
-def propose(dataset: Dataset, statistics: DatasetStatistics, options: Options) -> Recipe:
+def propose(dataset: Dataset, statistics: DatasetStatistics, options: Options, choices: Choices) -> Recipe:
     count, sizes = len(dataset.samples), class_sizes(dataset)
     if not dataset.multi_label and len(dataset.names) < 2:
         raise InputError(
@@ -56,7 +57,7 @@ def propose(dataset: Dataset, statistics: DatasetStatistics, options: Options) -
         why = f"{count:,} tiny images are enough to learn from"
         recipe = _from_scratch(count, statistics, options).but(why, transfer="none")
     else:
-        recipe = _transferred(count, statistics, options)
+        recipe = _transferred(count, statistics, options, choices)
     if dataset.multi_label:
         recipe = replace(recipe, label_smoothing=0.0)
     elif (ratio := sizes.max() / sizes[sizes > 0].min()) >= IMBALANCE:
@@ -68,11 +69,13 @@ def propose(dataset: Dataset, statistics: DatasetStatistics, options: Options) -
 def revise(recipe: Recipe, count: int, network: TaskNetwork, probe: Mapping[str, float], options: Options) -> Recipe:
     if recipe.transfer == "none":
         return _with_scratch_rate(recipe, network)
-    if probe and options.transfer is None:
+    if probe and options.transfer is None and recipe.transfer != "head":
         name, score = next(iter(probe.items()))
         alone = f"a linear probe reaches {score:.1%} {name}"
         if score >= NEARLY_PERFECT and not (options.epochs or options.minutes):
             recipe = recipe.but(f"{alone}, which leaves nothing to fine-tune for", transfer="head")
+        elif is_large(recipe.model):
+            pass
         elif score < POOR:
             recipe = recipe.but(f"{alone}, so ImageNet's features do not suit these images", transfer="full")
         elif recipe.transfer == "partial":
@@ -88,11 +91,13 @@ def revise(recipe: Recipe, count: int, network: TaskNetwork, probe: Mapping[str,
     return replace(recipe.but(why, lr=lr), optimizer="adamw", freeze_batch_norm=keep)
 
 
-def _transferred(count: int, statistics: DatasetStatistics, options: Options) -> Recipe:
-    model = options.model or BACKBONE
+def _transferred(count: int, statistics: DatasetStatistics, options: Options, choices: Choices) -> Recipe:
+    model = backbone(BACKBONE, options, choices)
     usual = nets.describe(model).size
     # Small images are enlarged, because a pretrained network shrinks its input 32 times.
     side = int(np.clip(3 * _side(statistics), usual * 3 / 7, usual))
+    if not (options.model or options.weights or options.transfer == "head"):
+        side = max(side, min(round(side * choices.enlargement), _side(statistics)))
     recipe = Recipe(
         model=model,
         size=_size(model, side, statistics, options),
@@ -107,8 +112,11 @@ def _transferred(count: int, statistics: DatasetStatistics, options: Options) ->
         label_smoothing=0.0 if options.transfer == "head" else 0.1,
         augmentation=_VARIED,
         views=None if options.minutes is not None else 5,
-        reasons={"model": "pretrained on ImageNet; the best features for their cost", "size": _about(statistics)},
+        reasons={"model": "pretrained on ImageNet", "size": _about(statistics)},
     )
+    if is_large(model):  # each epoch of fine-tuning would take longer than all of its features
+        only_a_probe = choices.deepest and not (options.transfer or options.epochs or options.minutes)
+        return replace(recipe, transfer="head", label_smoothing=0.0) if only_a_probe else recipe
     if statistics.grey or _side(statistics) <= TINY:
         return recipe.but(
             f"{'grey' if statistics.grey else 'tiny'} images are unlike ImageNet's photos", transfer="full"

@@ -121,10 +121,6 @@ class ClassifyScorer(Scorer[ClassifySettings]):
             return super().calibration()
         return fit_temperature(np.concatenate(self._scores), class_indices(self.samples, self.config.names))
 
-    @staticmethod
-    def noise(headline: float, count: int) -> float:
-        return (headline * (1 - headline) / count) ** 0.5
-
     def threshold(self) -> float:
         if not self.settings.multi_label:
             return 0.0

@@ -3,19 +3,24 @@
 from __future__ import annotations
 
 import math
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, replace
 from typing import TYPE_CHECKING
 
 import numpy as np
+import torch
 
+from convolva.data.augment import Augmentation
 from convolva.data.instances import Instances
-from convolva.tasks.detect.augmentation import augmentation_for
-from convolva.tasks.detect.loss import loss
+from convolva.tasks.choices import BACKBONE, SIZE, Choices, is_large
+from convolva.tasks.detect.decoder import by_level, class_logits
+from convolva.tasks.detect.head import FactorisedHead
+from convolva.tasks.detect.loss import class_loss, loss
 from convolva.tasks.detect.settings import DetectSettings
-from convolva.tasks.learner import Learner
 from convolva.tasks.spatial.heads import PyramidHead
-from convolva.tasks.spatial.recipes import LabelSizes, starting_recipe
+from convolva.tasks.spatial.learner import Blobs, SpatialLearner
+from convolva.tasks.spatial.recipes import LARGEST, LabelSizes, backbone_for, starting_recipe
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -32,35 +37,52 @@ if TYPE_CHECKING:
 
 SMALL = 28  # pixels across that the input gives a small object, if it can within the usual limit
 TINY = 10  # pixels across, for which it goes past that
-LEAST, USUAL_LIMIT, LIMIT = 288, 640, 1024
+LEAST, USUAL_LIMIT = 288, 640
 FIRST_SCORE = 0.01  # of every cell, since nearly all are background
+CLASS_WEIGHT = 0.5  # of a factorised head's own loss for the class
+ZOOMS = 0.2, 0.4  # the least and the most, as natural logarithms
 
 
-class DetectLearner(Learner[DetectSettings]):
+class DetectLearner(SpatialLearner[DetectSettings]):
     settings_type = DetectSettings
     losses = ("focal",)
+    questions = (SIZE, BACKBONE)
 
-    @staticmethod
-    def propose(dataset: Dataset, statistics: DatasetStatistics, options: Options) -> Recipe:
-        measured = LabelSizes.of(dataset)
+    def __init__(self, config: Config, recipe: Recipe, dataset: Dataset) -> None:
+        super().__init__(config, recipe, dataset)
+        counts = Counter(name for sample in dataset.samples for name in sample.classes)
+        sizes = torch.tensor([counts[name] + 1.0 for name in config.names])
+        self._class_weights = sizes.rsqrt() * sizes.sum() / sizes.sqrt().sum()  # half way to balanced
+
+    @classmethod
+    def propose(cls, dataset: Dataset, statistics: DatasetStatistics, options: Options, choices: Choices) -> Recipe:
+        measured, model = LabelSizes.of(dataset), backbone_for(dataset, cls.small_backbone, options, choices)
         labels, sides = measured.objects()
         shares = np.sqrt(sides.prod(1))
+        classes = [shares[labels == label] for label in np.unique(labels)]
         # mAP weighs a rare class like a common one, so the smallest class counts however few its objects are.
-        small = min(np.percentile(shares, 20), *(np.median(shares[labels == label]) for label in set(labels)))
+        small = min(np.percentile(shares, 20), *map(np.median, classes))
         needed = max(min(SMALL / small, USUAL_LIMIT), TINY / small)
-        size = measured.shape(options.size or measured.longer_side(needed, LEAST, LIMIT))
+        size = measured.shape(options.size or measured.longer_side(needed, LEAST, LARGEST, choices.enlargement))
         small, large = small * max(size), np.percentile(shares, 95) * max(size)
-        augmentation, why = augmentation_for(labels, sides)
-        recipe = starting_recipe(dataset, options, size=size, effort=420, loss="focal", augmentation=augmentation)
+        spread = float(np.average([np.log(one).std() for one in classes], weights=list(map(len, classes))))
+        augmentation = _augmentation(float(np.clip(spread, *ZOOMS)), choices)
+        recipe = starting_recipe(
+            dataset, options, model=model, size=size, effort=420, loss="focal", augmentation=augmentation
+        )
+        factorised = is_large(model) or recipe.transfer == "head"
+        used = {4: small < 12, 8: True, 16: True, 32: large > 128 or factorised}
         settings = DetectSettings(
-            strides=[stride for stride, used in {4: small < 12, 8: True, 16: True, 32: large > 128}.items() if used],
-            width=64 if len(dataset.names) <= 10 else 128,
+            strides=[stride for stride in used if used[stride]],
+            width=64 if len(dataset.names) <= 10 or factorised else 128,
             overlap=0.55,
             limit=max(300, 2 * max(len(sample.boxed) for sample in dataset.samples)),
+            overlap_across=0.75,
+            factorised=factorised,
         )
         reasons = {
             "size": f"small objects are then {small:.0f} pixels across, large ones {large:.0f}",
-            "augmentation": why,
+            "augmentation": f"sizes within a class vary by {spread:.0%}",
         }
         if round(small) < TINY:
             reasons["size"] += "; a larger --size, or images cut into tiles, would find more of them"
@@ -68,6 +90,8 @@ class DetectLearner(Learner[DetectSettings]):
 
     @staticmethod
     def head(config: Config, settings: DetectSettings, backbone: nets.Network) -> Head:
+        if settings.factorised:
+            return FactorisedHead(config, settings, backbone)
         bias = math.log(FIRST_SCORE / (1 - FIRST_SCORE))
         return PyramidHead(
             config,
@@ -88,4 +112,26 @@ class DetectLearner(Learner[DetectSettings]):
         return {"boxes": np.nan_to_num(moved.boxes), "classes": moved.classes, "ignore": moved.ignore}
 
     def loss(self, maps: Sequence[Tensor], targets: Mapping[str, Tensor]) -> Tensor:
-        return loss(maps, targets, self.config.shape[1:])
+        size = self.config.shape[1:]
+        total = loss(by_level(torch, maps, self.settings), targets, size)
+        if not self.settings.factorised:
+            return total
+        weights = self._class_weights.to(total.device)
+        return total + CLASS_WEIGHT * class_loss(class_logits(torch, maps), targets, weights, size)
+
+    def blobs(self, targets: Mapping[str, np.ndarray]) -> Blobs:
+        return Blobs.of_boxes(targets["boxes"], targets["classes"])
+
+
+def _augmentation(zoom: float, choices: Choices) -> Augmentation:
+    return Augmentation(
+        mirror=True,
+        flip_vertical=choices.flip_vertical,
+        scale=(math.exp(-zoom), math.exp(zoom)),
+        stretch=zoom / 2,
+        shift=0.05,
+        brightness=0.2,
+        contrast=0.2,
+        saturation=0.3,
+        border="grey",
+    )

@@ -12,6 +12,7 @@ from convolva.tasks.detect.assignment import GroundTruth, assign
 from convolva.tasks.detect.decoder import proposals
 from convolva.tasks.spatial import cells
 from convolva.tasks.spatial.boxes import generalized_iou
+from convolva.tasks.spatial.heatmaps import gaussian
 
 BOX_WEIGHT = 2.0
 
@@ -34,6 +35,26 @@ def loss(maps: Sequence[Tensor], targets: Mapping[str, Tensor], size: cells.Size
 
     misfit = 1 - generalized_iou(torch, boxes[images, chosen.cell], objects.box[chosen.owner])
     return (score_loss + BOX_WEIGHT * (misfit * chosen.quality).sum()) / chosen.quality.sum().clamp(min=1)
+
+
+def class_loss(logits: Tensor, targets: Mapping[str, Tensor], weights: Tensor, size: cells.Size) -> Tensor:
+    """Cross-entropy of a map of class logits, averaged around the middle of each labelled box.
+
+    Every object counts from the first step, however badly it is found as yet. `weights` has one for each class.
+    """
+    trained, boxes = (targets["classes"] >= 0) & ~targets["ignore"], targets["boxes"]
+    stride = cells.stride(logits, size)
+    middles, spreads = (boxes[..., :2] + boxes[..., 2:]) / 2, ((boxes[..., 2:] - boxes[..., :2]) / 4).clamp(stride / 3)
+    across, down = (
+        gaussian(
+            (torch.arange(length, device=logits.device)[:, None] + 0.5) * stride,
+            middles[..., [axis]],
+            spreads[..., [axis], None],
+        )
+        for axis, length in enumerate(logits.shape[:1:-1])
+    )
+    pooled, classes = torch.einsum("icyx,iox,ioy->ioc", logits, across, down)[trained], targets["classes"][trained]
+    return functional.cross_entropy(pooled, classes, weights, reduction="sum") / max(len(classes), 1)
 
 
 def _ignored(centres: Tensor, targets: Mapping[str, Tensor]) -> Tensor:

@@ -20,11 +20,19 @@ AGREEMENT = 0.7  # the IoU with a box that stays from which another has a vote o
 Kept = tuple[Array, Array, Array]
 
 
-def nms(xp: ModuleType, boxes: Array, scores: Array, classes: Array, overlap: float, limit: int) -> Kept:
-    """`overlap` is the IoU above which two boxes are the same object."""
+def nms(
+    xp: ModuleType, boxes: Array, scores: Array, classes: Array, overlap: float, limit: int, across: float = 1.0
+) -> Kept:
+    """Two boxes are the same object above the IoU `overlap`, or `across` if their classes differ."""
     candidates = min(CANDIDATES * limit, scores.shape[1])
     form = _in_numpy if xp is np else _in_torch
-    return form(boxes, scores, classes, overlap, candidates, min(limit, candidates))
+    return form(boxes, scores, classes, overlap, across, candidates, min(limit, candidates))
+
+
+def _outranked(xp: ModuleType, boxes: Array, across: float) -> Array:
+    """Which of the boxes (..., kept, 4), the best first, lie on a better one."""
+    ranks = xp.arange(boxes.shape[-2], device=boxes.device)
+    return ((iou(xp, boxes[..., :, None, :], boxes[..., None, :, :]) > across) & (ranks[:, None] > ranks)).any(-1)
 
 
 def _vote(overlaps: Array, boxes: Array, scores: Array) -> Array:
@@ -36,13 +44,17 @@ def _vote(overlaps: Array, boxes: Array, scores: Array) -> Array:
     return weights @ boxes / (weights.sum(-1)[..., None] + 1e-12)
 
 
-def _in_numpy(boxes: Array, scores: Array, classes: Array, overlap: float, candidates: int, limit: int) -> Kept:
+def _in_numpy(
+    boxes: Array, scores: Array, classes: Array, overlap: float, across: float, candidates: int, limit: int
+) -> Kept:
     kept_boxes, kept_scores, kept_classes = (np.zeros_like(array[:, :limit]) for array in (boxes, scores, classes))
     for image, score in enumerate(scores):
         cells = np.flatnonzero(score >= FLOOR)
         cells = cells[np.argsort(-score[cells], kind="stable")[:candidates]]
         box, score, label = boxes[image, cells], score[cells], classes[image, cells]
         rows, overlaps = _greedy(box, label, overlap, limit)
+        stays = ~_outranked(np, box[rows], across)
+        rows, overlaps = np.array(rows, np.intp)[stays], overlaps[stays]
         kept_boxes[image, : len(rows)] = _vote(overlaps, box, score)
         kept_scores[image, : len(rows)], kept_classes[image, : len(rows)] = score[rows], label[rows]
     return kept_boxes, kept_scores, kept_classes
@@ -62,13 +74,15 @@ def _greedy(boxes: np.ndarray, classes: np.ndarray, overlap: float, limit: int) 
     return kept, overlaps[: len(kept)]
 
 
-def _in_torch(boxes: Array, scores: Array, classes: Array, overlap: float, candidates: int, limit: int) -> Kept:
+def _in_torch(
+    boxes: Array, scores: Array, classes: Array, overlap: float, across: float, candidates: int, limit: int
+) -> Kept:
     """One suppression over the whole batch, because a loop over images would freeze the batch size in ONNX."""
     import torch
     from torchvision import ops
 
     scores, cells = scores.topk(candidates)
-    boxes, classes = boxes.gather(1, cells[..., None].expand(-1, -1, 4)), classes.gather(1, cells)
+    boxes, classes = _gathered(boxes, cells), classes.gather(1, cells)
 
     # Images are laid side by side and classes one below another, so that their boxes never meet. torchvision's
     # `batched_nms` does the like, but branches on the number of boxes, which export cannot leave free.
@@ -79,7 +93,13 @@ def _in_torch(boxes: Array, scores: Array, classes: Array, overlap: float, candi
 
     scores = scores * (scores >= FLOOR)
     best, rows = (scores * stays).topk(limit)
-    kept, kept_classes = boxes.gather(1, rows[..., None].expand(-1, -1, 4)), classes.gather(1, rows)
+    best, order = (best * ~_outranked(torch, _gathered(boxes, rows), across)).topk(limit)
+    rows = rows.gather(1, order)
+    kept, kept_classes = _gathered(boxes, rows), classes.gather(1, rows)
     used = best > 0
     overlaps = iou(torch, kept[:, :, None], boxes[:, None]) * (kept_classes[:, :, None] == classes[:, None])
     return _vote(overlaps, boxes, scores) * used[..., None], best, kept_classes * used
+
+
+def _gathered(boxes: Array, rows: Array) -> Array:
+    return boxes.gather(1, rows[..., None].expand(-1, -1, 4))

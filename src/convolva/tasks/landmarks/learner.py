@@ -13,12 +13,13 @@ from convolva.data.augment import Augmentation
 from convolva.data.instances import Instances
 from convolva.data.sides import unpartnered
 from convolva.errors import InputError
+from convolva.tasks.choices import SIZE, Choices
 from convolva.tasks.landmarks.loss import heatmap_loss, squared_loss
 from convolva.tasks.landmarks.poses import extents, poses
 from convolva.tasks.landmarks.settings import LandmarksSettings
 from convolva.tasks.landmarks.symmetry import Symmetry, symmetry
-from convolva.tasks.learner import Learner
 from convolva.tasks.spatial.heads import PyramidHead, RegressionHead
+from convolva.tasks.spatial.learner import Blobs, SpatialLearner
 from convolva.tasks.spatial.recipes import STEP, LabelSizes, starting_recipe
 
 if TYPE_CHECKING:
@@ -39,20 +40,22 @@ SUBJECT = 90  # pixels across that the input gives an image's points together, i
 LONE_POINT = 0.2  # the share of the image that is taken for the subject where single points do not tell
 ROOM = 1.6  # a training window's side, in subjects
 ELSEWHERE = 0.15  # the share of the windows that lie anywhere, to train on the background too
+TRIAL_SPREAD = 0.012  # of the heatmaps that a trial regresses, as a share of the input's longer side
 AUGMENTATION = Augmentation(scale=(0.85, 1.18), shift=0.05, brightness=0.2, contrast=0.2, saturation=0.2, border="grey")
 
 
-class LandmarksLearner(Learner[LandmarksSettings]):
+class LandmarksLearner(SpatialLearner[LandmarksSettings]):
     settings_type = LandmarksSettings
     losses = ("heatmap", "squared")
+    questions = (SIZE,)
 
-    @staticmethod
-    def propose(dataset: Dataset, statistics: DatasetStatistics, options: Options) -> Recipe:
+    @classmethod
+    def propose(cls, dataset: Dataset, statistics: DatasetStatistics, options: Options, choices: Choices) -> Recipe:
         measured = LabelSizes.of(dataset)
         points = poses(measured.samples, dataset.names)[..., :2]
         shares = extents(points) / measured.sizes.max(1)
         share = float(np.median(shares[shares > 0])) if shares.any() else LONE_POINT
-        size = measured.shape(options.size or measured.longer_side(SUBJECT / share, 256, 512))
+        size = measured.shape(options.size or measured.longer_side(SUBJECT / share, 256, 512, choices.enlargement))
         subject = share * max(size)
         window = _window(size, np.percentile(shares, 95) * max(size), options)
 
@@ -64,7 +67,15 @@ class LandmarksLearner(Learner[LandmarksSettings]):
             )
         found = symmetry(points, () if lone else dataset.mirror)
         augmentation = replace(AUGMENTATION, **asdict(found))
-        recipe = starting_recipe(dataset, options, size=size, effort=700, loss="heatmap", augmentation=augmentation)
+        recipe = starting_recipe(
+            dataset,
+            options,
+            model=options.model or cls.small_backbone,
+            size=size,
+            effort=700,
+            loss="heatmap",
+            augmentation=augmentation,
+        )
         used = {4: subject < 48, 8: True, 16: True, 32: subject > 128}
         settings = LandmarksSettings(
             loss=recipe.loss,
@@ -90,11 +101,15 @@ class LandmarksLearner(Learner[LandmarksSettings]):
             bias=-6,
         )
 
+    @property
+    def window(self) -> Size | None:
+        return (self.settings.window[0], self.settings.window[1]) if self.settings.window else None
+
     def crop(self, samples: Sequence[Sample], placements: Sequence[Placement], warp: Warp, seed: Sequence[int]) -> Warp:
         """Train on a window around the subject, where it is a small part of the image, and now and then elsewhere."""
-        if not self.settings.window:
+        if not self.window:
             return warp
-        rng, window = np.random.default_rng((*seed, 1)), np.array(self.settings.window[::-1])
+        rng, window = np.random.default_rng((*seed, 1)), np.array(self.window[::-1])
         points = self._placed(samples, placements).points[:, 0, :, :2]
         middles = (np.fmin.reduce(points, 1) + np.fmax.reduce(points, 1)) / 2
         anywhere = rng.uniform(0, 1, middles.shape) * self.config.shape[:0:-1]
@@ -102,7 +117,7 @@ class LandmarksLearner(Learner[LandmarksSettings]):
         linear = warp.matrices[:, :, :2]
         offset = window * rng.uniform(0.35, 0.65, middles.shape) - np.einsum("nij,nj->ni", linear, middles)
         matrices = np.concatenate([linear, offset[..., None]], axis=2)
-        return replace(warp, matrices=matrices, out_size=(int(window[1]), int(window[0])))
+        return replace(warp, matrices=matrices, out_size=self.window)
 
     def targets(self, samples: Sequence[Sample], placements: Sequence[Placement], warp: Warp) -> dict[str, np.ndarray]:
         placed = self._placed(samples, placements)
@@ -121,6 +136,10 @@ class LandmarksLearner(Learner[LandmarksSettings]):
         loss = squared_loss if self.settings.loss == "squared" else heatmap_loss
         height, width = targets["size"][0].tolist()
         return loss(maps, targets, (height, width))
+
+    def blobs(self, targets: Mapping[str, np.ndarray]) -> Blobs:
+        (names,) = np.isfinite(targets["points"]).all(-1).nonzero()
+        return Blobs(targets["points"][names], np.full((len(names), 2), TRIAL_SPREAD * max(self.config.shape)), names)
 
     def _placed(self, samples: Sequence[Sample], placements: Sequence[Placement]) -> Instances:
         return Instances.placed([[sample.subject] for sample in samples], placements, keypoints=self.config.names)

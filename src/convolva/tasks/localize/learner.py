@@ -10,12 +10,13 @@ import numpy as np
 
 from convolva.data.augment import Augmentation
 from convolva.data.instances import SPARE, Instances
-from convolva.tasks.learner import Learner
+from convolva.tasks.choices import BACKBONE, SIZE, Choices, is_large
 from convolva.tasks.localize.decoder import BOX_OUTPUTS
 from convolva.tasks.localize.loss import heatmap_loss, squared_loss
 from convolva.tasks.localize.settings import LocalizeSettings
 from convolva.tasks.spatial.heads import PyramidHead, RegressionHead
-from convolva.tasks.spatial.recipes import LabelSizes, starting_recipe
+from convolva.tasks.spatial.learner import Blobs, SpatialLearner
+from convolva.tasks.spatial.recipes import LabelSizes, backbone_for, starting_recipe
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -43,22 +44,28 @@ AUGMENTATION = Augmentation(
 )
 
 
-class LocalizeLearner(Learner[LocalizeSettings]):
+class LocalizeLearner(SpatialLearner[LocalizeSettings]):
     settings_type = LocalizeSettings
     losses = ("heatmap", "squared")
+    small_backbone = "resnet34"
+    questions = (SIZE, BACKBONE)
 
-    @staticmethod
-    def propose(dataset: Dataset, statistics: DatasetStatistics, options: Options) -> Recipe:
+    @classmethod
+    def propose(cls, dataset: Dataset, statistics: DatasetStatistics, options: Options, choices: Choices) -> Recipe:
         measured = LabelSizes.of(dataset)
         small, usual = np.percentile(np.sqrt(measured.objects()[1].prod(1)), (20, 50))
-        size = measured.shape(options.size or measured.longer_side(SMALL / small, 224, 512))
+        size = measured.shape(options.size or measured.longer_side(SMALL / small, 224, 512, choices.enlargement))
         small, usual = small * max(size), usual * max(size)
-        recipe = starting_recipe(dataset, options, size=size, effort=400, loss="heatmap", augmentation=AUGMENTATION)
-        if options.transfer != "none":
+        model = backbone_for(
+            dataset, "resnet18" if options.transfer == "none" else cls.small_backbone, options, choices
+        )
+        recipe = starting_recipe(
+            dataset, options, model=model, size=size, effort=400, loss="heatmap", augmentation=AUGMENTATION
+        )
+        if recipe.transfer != "head" and options.transfer != "none":
             # One box an image is little to learn from, so this leans harder on what the backbone already knows.
             recipe = replace(
                 recipe,
-                model="resnet34",
                 frozen=3 if small >= 64 else 2,
                 freeze_batch_norm=True,
                 backbone_lr=0.2,
@@ -70,6 +77,7 @@ class LocalizeLearner(Learner[LocalizeSettings]):
             strides=[16, 32] if small >= 64 else [8, 16, 32],
             width=96,
             reach=round(float(usual) / 2, 1),
+            normalised=is_large(model) or recipe.transfer == "head",
         )
         reasons = {"size": f"a small object is then {small:.0f} pixels across"}
         if all(sample.boxed for sample in dataset.samples):
@@ -88,6 +96,7 @@ class LocalizeLearner(Learner[LocalizeSettings]):
             class_outputs=1 + len(config.names),
             box_outputs=BOX_OUTPUTS,
             bias=-4,
+            normalised=settings.normalised,
         )
 
     def classified(self, sample: Sample) -> Sequence[Instance]:
@@ -104,3 +113,6 @@ class LocalizeLearner(Learner[LocalizeSettings]):
         if self.settings.loss == "squared":
             return squared_loss(maps, targets, self.config.shape[1:])
         return heatmap_loss(maps, targets, self.config.shape[1:], self.settings.reach)
+
+    def blobs(self, targets: Mapping[str, np.ndarray]) -> Blobs:
+        return Blobs.of_boxes(targets["box"][None], targets["label"][None])

@@ -29,6 +29,19 @@ def constant(xp: ModuleType, values: ArrayLike, beside: Array) -> Array:
     return xp.asarray(np.asarray(values, np.float32), device=beside.device)
 
 
+def resized(xp: ModuleType, feature_map: Array, like: Array) -> Array:
+    """Bilinearly, to the rows and columns of another map."""
+    if feature_map.shape[-2:] == like.shape[-2:]:
+        return feature_map
+    down, across = (_interpolation(old, new) for old, new in zip(feature_map.shape[-2:], like.shape[-2:], strict=True))
+    return constant(xp, down, like) @ feature_map @ constant(xp, across.T, like)
+
+
+def _interpolation(old: int, new: int) -> np.ndarray:
+    places = ((np.arange(new) + 0.5) * old / new - 0.5).clip(0, old - 1)
+    return (1 - np.abs(places[:, None] - np.arange(old))).clip(0)
+
+
 def stride(feature_map: Array, size: Size) -> float:
     return size[1] / feature_map.shape[-1]
 

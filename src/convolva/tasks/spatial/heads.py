@@ -10,9 +10,11 @@ from torch.nn import functional
 from convolva import nets
 from convolva.errors import InputError
 from convolva.host.memory import require
-from convolva.nets.blocks import ConvBlock, GlobalAveragePool
+from convolva.nets.blocks import ChannelNorm, ConvBlock, GlobalAveragePool
 from convolva.tasks.config import Config
 from convolva.tasks.network import Head
+
+FEATURE_DROPOUT = 0.15  # the share of the channels, which keeps a head from learning a few cached views by heart
 
 
 class FeaturePyramidNetwork(nn.Module):
@@ -50,18 +52,21 @@ class PyramidHead(Head):
         box_outputs: int,
         every_level: bool = False,
         bias: float = 0,
+        normalised: bool = False,
     ) -> None:
         super().__init__()
-        maps = _tapped(config, backbone, strides)
+        maps = tapped_maps(config, backbone, strides)
         levels = range(len(maps) if every_level else 1)
         self.taps = tuple(feature_map.stage for feature_map in maps)
+        self.norms = normalisers(maps) if normalised else nn.ModuleList(nn.Identity() for _ in maps)
         self.pyramid = FeaturePyramidNetwork([feature_map.channels for feature_map in maps], width)
         # Model folders store the class branches under `what`, and the box branches under `where`.
         self.what = nn.ModuleList(_branch(width, class_outputs, bias) for _ in levels)
         self.where = nn.ModuleList(_branch(width, box_outputs, 0) for _ in levels)
 
     def forward(self, *maps: Tensor) -> tuple[Tensor, ...]:
-        levels = zip(self.pyramid(maps), self.what, self.where, strict=False)
+        normalised = [norm(one) for norm, one in zip(self.norms, maps, strict=True)]
+        levels = zip(self.pyramid(normalised), self.what, self.where, strict=False)
         return tuple(branch(level) for level, *branches in levels for branch in branches)
 
 
@@ -84,24 +89,31 @@ class RegressionHead(Head):
             nn.Flatten(),
             nn.Linear(flattened, 128),
             nn.ReLU(),
-            _quiet(nn.Linear(128, outputs), 0.5),
+            quiet(nn.Linear(128, outputs), 0.5),
         )
         self.what = nn.Sequential(
-            ConvBlock(last.channels, 128, 1), GlobalAveragePool(), _quiet(nn.Linear(128, outputs), 0)
+            ConvBlock(last.channels, 128, 1), GlobalAveragePool(), quiet(nn.Linear(128, outputs), 0)
         )
 
     def forward(self, feature_map: Tensor) -> Tensor:
         return self.where(feature_map) + self.what(feature_map)
 
 
+def normalisers(maps: Sequence[nets.FeatureMap]) -> nn.ModuleList:
+    """For maps that training leaves as they are. A few of their cells are far louder than the rest."""
+    return nn.ModuleList(
+        nn.Sequential(ChannelNorm(one.channels).requires_grad_(False), nn.Dropout2d(FEATURE_DROPOUT)) for one in maps
+    )
+
+
 def _branch(width: int, outputs: int, bias: float) -> nn.Module:
-    return nn.Sequential(ConvBlock(width, width), _quiet(nn.Conv2d(width, outputs, 1), bias))
+    return nn.Sequential(ConvBlock(width, width), quiet(nn.Conv2d(width, outputs, 1), bias))
 
 
-def _quiet(layer: nn.Conv2d | nn.Linear, bias: float) -> nn.Module:
+def quiet(layer: nn.Conv2d | nn.Linear, bias: float = 0, spread: float = 0.01) -> nn.Module:
     """A last layer that starts by saying `bias` whatever it sees, so that its first errors spare the backbone."""
     assert layer.bias is not None
-    nn.init.normal_(layer.weight, std=0.01)
+    nn.init.normal_(layer.weight, std=spread)
     nn.init.constant_(layer.bias, bias)
     return layer
 
@@ -116,7 +128,7 @@ def _maps(config: Config, backbone: nets.Network) -> tuple[nets.FeatureMap, ...]
     return maps
 
 
-def _tapped(config: Config, backbone: nets.Network, strides: Sequence[int]) -> list[nets.FeatureMap]:
+def tapped_maps(config: Config, backbone: nets.Network, strides: Sequence[int]) -> list[nets.FeatureMap]:
     """The deepest map at each of the wanted strides, or at the nearest stride that this backbone has."""
     deepest = {feature_map.stride: feature_map for feature_map in _maps(config, backbone)}
     nearest = {min(deepest, key=lambda has: max(has / wanted, wanted / has)) for wanted in strides}

@@ -14,6 +14,7 @@ from convolva.data.images import UnreadableImage, read_header
 from convolva.data.instances import box_table
 from convolva.data.records import counted
 from convolva.errors import InputError
+from convolva.tasks.choices import Choices, backbone, is_large
 from convolva.tasks.recipe import Recipe
 
 if TYPE_CHECKING:
@@ -23,7 +24,10 @@ if TYPE_CHECKING:
     from convolva.tasks.spatial.cells import Size
 
 STEP = 32  # the input's sides are multiples of the coarsest stride, so that each level halves exactly
+LARGEST = 1024  # pixels a side, unless the user asks for more
 _MEASURED = 400  # images
+PASSES, MOST_VIEWS = 56, 12  # through a frozen backbone go `PASSES / sqrt(images)` views of each image
+MANY = 2000  # images, which a small backbone is fine-tuned on sooner than the large one's maps are cached
 
 
 @dataclass(frozen=True)
@@ -52,10 +56,11 @@ class LabelSizes:
         boxes = np.concatenate([box_table(one.objects) / side for one, side in images])
         return np.array([label for one in self.samples for label in one.classes]), boxes[:, 2:] - boxes[:, :2]
 
-    def longer_side(self, needed: float, least: int, most: int) -> int:
+    def longer_side(self, needed: float, least: int, most: int, enlargement: float = 1.0) -> int:
         """As near to `needed` as the limits allow. Images gain from being enlarged, but only up to a point."""
         own = float(np.median(self.sizes.max(1)))
-        return _multiple(min(max(needed, min(least, own), 4 * STEP), most, max(2 * own, 4 * STEP)))
+        side = min(max(needed, min(least, own), 4 * STEP), most, max(2 * own, 4 * STEP))
+        return _multiple(max(side, min(side * enlargement, own, LARGEST)))
 
     def shape(self, longer: int) -> Size:
         """The smallest input with this longer side in which nearly all the images are as large as they can be."""
@@ -67,18 +72,23 @@ class LabelSizes:
         return rows, columns
 
 
+def backbone_for(dataset: Dataset, small: str, options: Options, choices: Choices) -> str:
+    return backbone(small, options, choices if len(dataset.samples) <= MANY else Choices())
+
+
 def starting_recipe(
-    dataset: Dataset, options: Options, *, size: Size, effort: float, loss: str, augmentation: Augmentation
+    dataset: Dataset, options: Options, *, model: str, size: Size, effort: float, loss: str, augmentation: Augmentation
 ) -> Recipe:
-    """Fine-tuning a pretrained ResNet, whose 3x3 layers are what our kernels are fastest at.
+    """A head on cached features, and then fine-tuning, unless the backbone is the large one.
 
     A run has `effort / sqrt(images)` epochs: more images take longer, but each needs to be seen less often.
     """
     count, scratch = len(dataset.samples), options.transfer == "none"
+    frozen = options.transfer == "head" or (is_large(model) and not options.transfer)
     usual = min(max(round(effort / math.sqrt(count)), 10), 300) * (3 if scratch else 1)
     epochs = options.epochs or usual
     recipe = Recipe(
-        model="resnet18",
+        model=model,
         size=size,
         fit="letterbox",
         transfer="partial",
@@ -98,6 +108,10 @@ def starting_recipe(
         validate_every=1 if options.minutes is not None else math.ceil(epochs / (4 if count < 200 else 8)),
         reasons={"epochs": f"for {counted(count, 'image')}", "transfer": "edges and textures are learned already"},
     )
+    if frozen:
+        views = min(max(round(PASSES / math.sqrt(count)), 1), MOST_VIEWS)
+        recipe = recipe.but("fine-tuning this network would take many times as long", transfer="head")
+        recipe = replace(recipe, views=views)
     # Dense layers on a flattened map have a wide input, on which the usual rate takes too long a step.
     return replace(recipe, lr=5e-4) if recipe.loss == "squared" and not scratch else recipe
 

@@ -1,0 +1,41 @@
+"""A detector's head for a frozen backbone and few boxes."""
+
+from __future__ import annotations
+
+from torch import Tensor, nn
+
+from convolva import nets
+from convolva.nets.blocks import ConvBlock
+from convolva.tasks.config import Config
+from convolva.tasks.detect.decoder import BINS, CLASS_LEVELS
+from convolva.tasks.detect.settings import DetectSettings
+from convolva.tasks.network import Head
+from convolva.tasks.spatial.heads import FeaturePyramidNetwork, normalisers, quiet, tapped_maps
+
+
+class FactorisedHead(Head):
+    """Whether a cell has an object, and its box, come from a feature pyramid that all the classes train together.
+
+    Which class it is comes from a linear layer on the deepest maps, which a rare class has enough boxes for. The
+    outputs are a map for each level, with objectness first and then `BINS` logits for each edge, and the class maps.
+    """
+
+    def __init__(self, config: Config, settings: DetectSettings, backbone: nets.Network) -> None:
+        super().__init__()
+        maps, width = tapped_maps(config, backbone, settings.strides), settings.width
+        self.taps = tuple(feature_map.stage for feature_map in maps)
+        self.norms = normalisers(maps)
+        self.pyramid = FeaturePyramidNetwork([feature_map.channels for feature_map in maps], width)
+        self.branches = nn.ModuleList(
+            nn.Sequential(ConvBlock(width, width), quiet(nn.Conv2d(width, 1 + 4 * BINS, 1))) for _ in maps
+        )
+        self.classes = nn.ModuleList(
+            quiet(nn.Conv2d(feature_map.channels, len(config.names), 1), spread=0.002)
+            for feature_map in (maps * CLASS_LEVELS)[-CLASS_LEVELS:]  # a backbone may have only one
+        )
+
+    def forward(self, *maps: Tensor) -> tuple[Tensor, ...]:
+        normalised = [norm(one) for norm, one in zip(self.norms, maps, strict=True)]
+        levels = [branch(level) for branch, level in zip(self.branches, self.pyramid(normalised), strict=True)]
+        deepest = (normalised * CLASS_LEVELS)[-CLASS_LEVELS:]
+        return *levels, *(layer(one) for layer, one in zip(self.classes, deepest, strict=True))

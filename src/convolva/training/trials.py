@@ -1,0 +1,176 @@
+"""Choosing the backbone, the input size and the doubtful augmentations by short trials on the training images.
+
+A trial trains nothing. It asks how well a linear map from a candidate's frozen features gives the labels of images
+that the map was not fitted to, and compares two candidates image by image.
+"""
+
+from __future__ import annotations
+
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from itertools import chain, zip_longest
+
+import numpy as np
+
+from convolva.data.folds import draw_folds
+from convolva.errors import InputError
+from convolva.host.memory import Shortage
+from convolva.inference.batches import batch_size, in_batches
+from convolva.nets.files import Unavailable
+from convolva.tasks.choices import Choices, Question, TrialRows
+from convolva.tasks.recipe import Recipe
+from convolva.training.loader import ImageLoader
+from convolva.training.ridge import held_out
+from convolva.training.run import TrainingRun
+from convolva.training.setup import Setup
+
+SURE = 2.0  # standard errors by which an answer must be better
+FOLDS = 4
+FEWEST = 12  # images
+AUGMENTED_VIEWS = (1, 2)  # of each image. View 0 is the image as it is.
+OF_EACH_CLASS = 8  # images, where there are too many classes to try them all
+
+
+@dataclass(frozen=True)
+class Outcome:
+    recipe: Recipe
+    features: dict[int, np.ndarray]  # the chosen network's, by place in the store, where it has one for an image
+
+
+@dataclass(frozen=True)
+class _Candidate:
+    choices: Choices
+    recipe: Recipe
+
+
+def run_trials(
+    first: Setup, propose: Callable[[Choices], Recipe], set_up: Callable[[Recipe, np.ndarray], Setup], run: TrainingRun
+) -> Outcome:
+    """`first` follows the cautious choices. `set_up` gives its like for a recipe, to train on some of its images."""
+    indices, choices, recipe = _sample(first, run.seed), Choices(), first.recipe
+    if len(indices) < FEWEST:
+        return Outcome(recipe, {})
+    try:
+        trials = _Trials(first, indices, set_up, run)
+    except InputError:  # too few groups to hold any out
+        return Outcome(recipe, {})
+    reasons: dict[str, list[str]] = defaultdict(list)
+    for question in first.learner.questions:
+        answers = [replace(choices, **{question.choice: answer}) for answer in question.answers]
+        if verdict := _decide(question, (_Candidate(one, propose(one)) for one in answers), trials):
+            choices, recipe = verdict[0].choices, verdict[0].recipe
+            reasons[question.field].append(verdict[1])
+    told = {field: "; ".join(filter(None, [recipe.reasons.get(field), *whys])) for field, whys in reasons.items()}
+    return Outcome(replace(recipe, reasons={**recipe.reasons, **told}), trials.vectors(recipe))
+
+
+def _decide(question: Question, candidates: Iterator[_Candidate], trials: _Trials) -> tuple[_Candidate, str] | None:
+    """The winner and why, unless the user or the data left nothing to choose."""
+    held, why = next(candidates), ""
+    for challenger in candidates:
+        old, new = question.words(held.recipe), question.words(challenger.recipe)
+        if old == new:
+            continue
+        before = trials.errors(held, question.augments)
+        if trials.is_solved(held):
+            return held, why or f"{old} made next to no mistakes in a trial"
+        try:
+            after = trials.errors(challenger, question.augments)
+        except (Unavailable, Shortage) as error:
+            lack = "memory" if isinstance(error, Shortage) else "its weights, which could not be downloaded"
+            return held, why or f"{new} was not tried, for lack of {lack}"
+        gain = 1 - after.sum() / max(before.sum(), 1e-12)
+        if not (gain >= question.margin and _clearly_lower(after, before, trials.groups)):
+            return held, why or f"{new} was not clearly better in a trial"
+        if not trials.fits_the_time(challenger.recipe):
+            return held, why or f"{new} would take too much of --minutes"
+        held, why = challenger, f"in a trial, {new} erred {gain:.0%} less than {old}"
+    return (held, why) if why else None
+
+
+def _clearly_lower(new: np.ndarray, old: np.ndarray, groups: np.ndarray) -> bool:
+    """Related images are one piece of evidence."""
+    gains = np.bincount(groups, old - new)
+    return bool(gains.mean() > SURE * gains.std(ddof=1) / np.sqrt(len(gains)))
+
+
+def _sample(setup: Setup, seed: int) -> np.ndarray:
+    """Training images, taken from each class in turn."""
+    count, by_class = setup.learner.trial_images, defaultdict(list)
+    for index in np.random.default_rng(seed).permutation(setup.images.train).tolist():
+        by_class[setup.images.store.samples[index].classes[:1]].append(index)
+    turns = zip_longest(*list(by_class.values())[: max(count // OF_EACH_CLASS, 10)])
+    return np.sort([index for index in chain.from_iterable(turns) if index is not None][:count])
+
+
+class _Trials:
+    """On the images at `indices`. A candidate's network sees each view of them once."""
+
+    def __init__(
+        self, first: Setup, indices: np.ndarray, set_up: Callable[[Recipe, np.ndarray], Setup], run: TrainingRun
+    ) -> None:
+        self._first, self._indices, self._set_up, self._run = first, indices, set_up, run
+        relations = first.images.relations
+        parts = draw_folds(first.images.store.samples, indices, relations, FOLDS, run.seed).parts
+        self._folds = [np.isin(indices, part) for part in parts]
+        self.groups = np.unique(relations.groups()[indices], return_inverse=True)[1]
+        self._plain: dict[object, tuple[TrialRows, float]] = {}
+        self._predictions: dict[object, np.ndarray] = {}
+
+    def errors(self, candidate: _Candidate, augmented: bool) -> np.ndarray:
+        """The mean squared error on each image."""
+        truth = self._unaugmented(candidate.recipe)[0].values
+        return np.square(self._predicted(candidate, augmented) - truth).sum(-1).mean(-1)
+
+    def is_solved(self, candidate: _Candidate) -> bool:
+        truth = self._unaugmented(candidate.recipe)[0].values
+        return self._first.learner.solves_trial(self._predicted(candidate, False), truth)
+
+    def fits_the_time(self, recipe: Recipe) -> bool:
+        """Whether the passes through the frozen network leave half of `--minutes`."""
+        minutes, (_, seconds) = self._run.options.minutes, self._unaugmented(recipe)
+        return not minutes or seconds * len(self._first.images.store) * (recipe.views or 1) < 30 * minutes
+
+    def vectors(self, recipe: Recipe) -> dict[int, np.ndarray]:
+        rows, _ = self._plain.get((recipe.model, recipe.size), (None, 0))
+        if rows is None or rows.features.shape[1] > 1:
+            return {}
+        return dict(zip(self._indices.tolist(), rows.features[:, 0], strict=True))
+
+    def _predicted(self, candidate: _Candidate, augmented: bool) -> np.ndarray:
+        recipe, deepest = candidate.recipe, candidate.choices.deepest
+        if (key := (recipe.model, recipe.size, deepest, augmented and recipe.augmentation)) not in self._predictions:
+            scored, _ = self._unaugmented(recipe)
+            if not deepest and scored.earlier is not None:
+                scored = replace(scored, features=scored.earlier)
+            views = [self._rows(recipe, view) for view in AUGMENTED_VIEWS] if augmented else [scored]
+            self._predictions[key] = held_out(TrialRows.joined(views, axis=1), scored, self._folds)
+        return self._predictions[key]
+
+    def _unaugmented(self, recipe: Recipe) -> tuple[TrialRows, float]:
+        """With the seconds that an image took."""
+        if (key := (recipe.model, recipe.size)) not in self._plain:
+            began = time.perf_counter()
+            rows = self._rows(recipe, 0)
+            self._plain[key] = rows, (time.perf_counter() - began) / len(rows.values)
+        return self._plain[key]
+
+    def _rows(self, recipe: Recipe, view: int) -> TrialRows:
+        setup, backend = self._set_up(recipe, self._indices), self._run.backend
+        loader, config = ImageLoader(setup, setup.images.train, backend), setup.learner.config_of(augmented=view > 0)
+        forward = backend.forward(lambda: setup.learner.trial_network(setup.network), config)
+
+        def work(positions: list[int], threads: int | None) -> TrialRows:
+            pixels, targets = loader.draw(positions, (self._run.seed, view, positions[0]) if view else None)
+            # Every candidate is asked about the same places of the same images.
+            generators = [np.random.default_rng((self._run.seed, view, position)) for position in positions]
+            return setup.learner.trial_rows(forward(pixels, threads), targets, config.shape[1:], generators)
+
+        with self._run.progress(f"Trying {recipe.model} at {max(recipe.size)} pixels", len(loader)) as advance:
+            parts = []
+            for part in in_batches(work, range(len(loader)), batch_size(config, backend)):
+                parts.append(part)
+                advance(len(part.values))
+        return TrialRows.joined(parts, axis=0)
