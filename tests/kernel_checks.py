@@ -38,8 +38,8 @@ def threads(count):
 
 
 def most_reduced(precision):
-    """For an instruction set, the microkernel that goes furthest from float32 within this precision."""
-    return lambda isa: microkernels(isa, precision)[-1]
+    """For an instruction set, the microkernel that goes furthest from float32 in this precision, on any processor."""
+    return lambda isa: [micro for micro in microkernels(isa, precision) if not micro.processor][-1]
 
 
 def force_method(monkeypatch, micro_for, tiling=None):
@@ -69,7 +69,9 @@ def check_training(module, x, precision="float32", native=True, scale=1.0):
     exact, fast = copy.deepcopy(module).double(), accelerate(module, precision)
     x, exact_x = x.detach().requires_grad_(), x.detach().double().requires_grad_()
     assert (fast.fallbacks(x) == []) == native
-    y, exact_y = fast(x), exact(exact_x)
+    with torch.random.fork_rng():  # so that both draw the same numbers
+        y = fast(x)
+    exact_y = exact(exact_x)
     assert error(y, exact_y) < FORWARD[precision]
     dy = (torch.randn(y.shape) + 0.25) * scale  # off centre, so that a bias's gradient does not cancel to nothing
     y.backward(dy)

@@ -13,7 +13,7 @@ import pytest
 from convolva.errors import InputError
 from convolva.host.cache import Cache
 from convolva.kernels.compiler import isa, jit
-from convolva.kernels.compiler.dtypes import F16, F32, U8
+from convolva.kernels.compiler.dtypes import F16, F32, I16, U8
 from convolva.kernels.compiler.emit import Emitter, Pointer
 from convolva.kernels.compiler.images import Image, Window
 from convolva.kernels.compiler.isa import AVX2, AVX512, INSTRUCTION_SETS, NEON
@@ -26,8 +26,6 @@ from convolva.kernels.operations.depthwise import Stencil, slide
 from convolva.kernels.operations.pointwise import Formula, apply
 from convolva.kernels.products.matmul import multiply_panel
 from convolva.kernels.products.microkernels import MICROKERNELS, microkernels
-from convolva.kernels.products.microkernels.float32 import Float32
-from convolva.kernels.products.microkernels.int16 import ScaledInt16
 from convolva.kernels.products.packing import PanelWidth
 from convolva.kernels.products.toom_cook import Tiling
 from convolva.kernels.products.weights import Filters, pack_weights
@@ -37,14 +35,14 @@ def tile_of(micro, activation=None):
     return multiply_panel(micro, PanelWidth(micro.vectors), activation)
 
 
-INSTRUCTIONS = {Float32: ("vfmadd", "fmla"), ScaledInt16: ("vpdpwssd", "vpmaddwd")}
+INSTRUCTIONS = {F32: ("vfmadd", "fmla"), I16: ("vpdpwssd", "vpmaddwd")}
 REGISTERS = {AVX512: "zmm", AVX2: "ymm", NEON: "4s"}
 
 
 @pytest.mark.parametrize("micro", MICROKERNELS, ids=lambda micro: f"{micro.isa.name}-{type(micro).__name__}")
 def test_generic_ir_becomes_the_instruction(micro):
     lines = jit.assembly(tile_of(micro), micro.isa).splitlines()
-    found = [x for x in lines if x.strip().startswith(INSTRUCTIONS[type(micro)]) and REGISTERS[micro.isa] in x]
+    found = [x for x in lines if x.strip().startswith(INSTRUCTIONS[micro.operand]) and REGISTERS[micro.isa] in x]
     assert len(found) >= sum(micro.heights) * micro.vectors  # one for each register of each tile
 
 

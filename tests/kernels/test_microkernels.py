@@ -18,6 +18,7 @@ from convolva.kernels.operations import convolution
 from convolva.kernels.products.microkernels import microkernels
 from convolva.kernels.products.microkernels.base import Microkernel
 from convolva.kernels.products.microkernels.float32 import Float32
+from convolva.kernels.products.microkernels.inner_product import InnerProductInt16
 from convolva.kernels.products.microkernels.int16 import ScaledInt16
 from convolva.kernels.products.toom_cook import Tiling
 from convolva.kernels.products.weights import Filters
@@ -53,7 +54,9 @@ class Float16(Microkernel):
 
 
 @pytest.mark.parametrize(
-    ("arithmetic", "rows", "vectors"), [(Float32, 4, 3), (ScaledInt16, 9, 1), (Float16, 5, 2)], ids=str
+    ("arithmetic", "rows", "vectors"),
+    [(Float32, 4, 3), (ScaledInt16, 9, 1), (InnerProductInt16, 6, 3), (Float16, 5, 2)],
+    ids=str,
 )
 @pytest.mark.parametrize(
     ("kernel", "stride", "tiling"),
@@ -69,6 +72,20 @@ def test_another_tile_or_arithmetic_is_only_a_record(
     layer, x = nn.Conv2d(267, 107, kernel, stride, kernel // 2), torch.randn(2, 267, 9, 11)
     check_inference(layer, x, precision=arithmetic.precision)
     check_training(layer, x, arithmetic.precision)
+
+
+@pytest.mark.parametrize("inputs", [1, 4, 6, 11, 96, 301, 1029])
+@pytest.mark.parametrize("scale", [1, 1e-20, 1e20])
+def test_the_inner_product_leaves_room_to_add_two_elements(guarded, each_isa, monkeypatch, inputs, scale):
+    """Each row and each column has nearly all of its norm in one element, and those of a pair meet."""
+    force_method(monkeypatch, lambda target: InnerProductInt16(target, 6, 3, rate=1))
+    torch.manual_seed(0)
+    layer, x = nn.Linear(inputs, 53, bias=False), torch.randn(31, inputs) / 100
+    layer.weight.data /= 100
+    layer.weight.data[range(53), torch.arange(53) % 4 % inputs] = 1
+    x[range(31), torch.arange(31) % 4 % inputs] = 1
+    check_inference(layer, x * scale, precision="fast")
+    check_training(layer, x * scale, "fast")
 
 
 @pytest.mark.parametrize(("rate", "chosen"), [(2, ScaledInt16), (1, Float32)])

@@ -436,6 +436,20 @@ def transpose(vectors: Sequence[Value]) -> list[Value]:
     return rows
 
 
+def four_totals(vectors: Sequence[Value], combine: Callable[[Value, Value], Value] = Value.__add__) -> Value:
+    """The sums of four vectors as one of four lanes, in far fewer shuffles than four reductions take."""
+    lanes = vectors[0].type.lanes
+
+    def fold(a: Value, b: Value, run: int) -> Value:
+        picks = [i - i % (2 * run) + i % run + lanes * (i // run % 2) for i in range(lanes)]
+        return combine(a.shuffle(picks, b), a.shuffle([pick + run for pick in picks], b))
+
+    total = fold(fold(vectors[0], vectors[1], 1), fold(vectors[2], vectors[3], 1), 2)
+    while (half := total.type.lanes // 2) >= 4:
+        total = combine(total.shuffle(range(half)), total.shuffle(range(half, 2 * half)))
+    return total
+
+
 def _literal(x: float, type: DType) -> str:
     if not type.real:
         return str(int(x))

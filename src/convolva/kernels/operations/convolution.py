@@ -52,9 +52,8 @@ def choose(
 
     regular = may_tile and not s.direct and window.stride == window.dilation == (1, 1)
     tilings = [tiling for tiling in _TILINGS if regular and window.size == (tiling.taps, tiling.taps)]
-    return min(
-        (Method(micro, tiling) for micro in microkernels(isa, precision) for tiling in (None, *tilings)), key=cost
-    )
+    methods = (Method(micro, tiling) for micro in microkernels(isa, precision) for tiling in (None, *tilings))
+    return min((method for method in methods if method.micro.suits_winograd or not method.tiling), key=cost)
 
 
 @dataclass(frozen=True)
@@ -94,7 +93,7 @@ class Convolution:
         size = self.window.taps * self.filters.groups * self.filters.inputs**2
         return self._derived(s, "taps", size, lambda s, at: depthwise.pack(s, self.filters, at, self.gain))
 
-    def _packed(self, s: Schedule, layout: WeightLayout) -> PackedWeights:
+    def packed(self, s: Schedule, layout: WeightLayout) -> PackedWeights:
         plan = PackedWeights.plan(self.filters, layout)
 
         def pack(s: Schedule, at: Address) -> None:
@@ -120,9 +119,9 @@ class Convolution:
         method = this.method(s, Image.new(*shape))
         this = this._evenly_shared(s, batch * height * width, method.micro.panel)
         if method.tiling:
-            packed = this._packed(s, WeightLayout("i", "o", method.micro, method.tiling))
+            packed = this.packed(s, WeightLayout("i", "o", method.micro, method.tiling))
             return winograd.forward(s, x, packed, y, this.window, method.tiling, epilogue)
-        packed, (x, window) = this._packed(s, WeightLayout("yxi", "o", method.micro)), this._as_dense(x)
+        packed, (x, window) = this.packed(s, WeightLayout("yxi", "o", method.micro)), this._as_dense(x)
         return direct.forward(s, x, packed, y, window, epilogue)
 
     def _evenly_shared(self, s: Schedule, pixels: int, panel: int) -> Convolution:
@@ -146,7 +145,7 @@ class Convolution:
             backward = replace(self, filters=self.filters.reversed(), window=self.window.reversed())
             return backward.forward(s, dy, dx, epilogue)
         micro = choose(s, dy, self.filters, self.window, self.precision, repacks=True, may_tile=False).micro
-        direct.transposed(s, dy, self._packed(s, WeightLayout("o", "yxi", micro)), dx, addend, self.window)
+        direct.transposed(s, dy, self.packed(s, WeightLayout("o", "yxi", micro)), dx, addend, self.window)
 
     def weight_gradient(self, s: Schedule, x: Image, dy: Image, target: Address) -> None:
         """Write the gradient of the filters at `target`, laid out as they are."""

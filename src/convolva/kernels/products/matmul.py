@@ -20,7 +20,7 @@ Elementwise = Callable[[Value], Value]
 
 
 class LeftOperand(NamedTuple):
-    """Word `k` of line `i` is at `i * line_step + k * word_step`."""
+    """Word `k` of line `i` is at `i * line_step + k * word_step`. One of the two steps is 1."""
 
     data: Pointer
     line_step: Index
@@ -63,6 +63,7 @@ def multiply_panel(
     micro: Microkernel,
     width: PanelWidth,
     activation: Elementwise | None,
+    transposed: bool = False,
     *,
     a: LeftOperand,
     b: Pointer,
@@ -79,7 +80,9 @@ def multiply_panel(
     """out = a @ b + bias + addend, for one block of one panel, then the activation if the block is the `last`.
 
     Meanwhile it prefetches from `ahead`, the weights that the next call will want, and the `prefetch_queue` in `soon`.
+    The lines of `a` lie side by side if it is `transposed`, and otherwise its words do.
     """
+    a = a._replace(line_step=1) if transposed else a._replace(word_step=1)  # which frees registers in the inner loop
     depth, strips, pitch = micro.depth(terms), width.strips(e, columns), width.vectors * e.lanes
     cache_line = WORD.per_cache_line
 
@@ -154,7 +157,7 @@ def multiply(
             opening, closing = start.equals(0), (start + terms).equals(b.terms)
             ahead = panel + micro.line_words(start + terms) * pitch
             call = partial(
-                multiply_panel(micro, width, activation or None),
+                multiply_panel(micro, width, activation or None, isinstance(a.word_step, Value)),
                 ahead=then.otherwise(ahead, closing & (first + pitch >= b.columns)),
                 a=a._replace(data=a.data + micro.line_words(start) * a.word_step),
                 b=panel + micro.line_words(start) * pitch,

@@ -29,6 +29,7 @@ class Microkernel(ABC):
     vectors: int  # registers across the tile
     rate: float  # multiply-adds in the time of one in float32
     packing_cost: float = 0  # of one value of a left operand, in the unit of `InstructionSet.costs`
+    processor: str = ""  # by its name in LLVM, if only that one has this rate
 
     operand: ClassVar[DType]
     accumulator: ClassVar[DType]
@@ -38,6 +39,7 @@ class Microkernel(ABC):
     # Where there are scales: the variance that rounding adds to a sum, over the square of the product of its two.
     rounding_variance: ClassVar[float] = 0
     balanced: ClassVar[bool] = False  # whether weights are divided by their `balance`, and activations multiplied
+    suits_winograd: ClassVar[bool] = True  # whether it keeps its rate on the small products of planes
 
     # The tile
 
@@ -108,11 +110,20 @@ class Microkernel(ABC):
     ) -> None:
         """Emit the inner loop. `left(i, k)` is word `k` of row `i` in every lane, and `right(k)` that of the panel."""
         for k in depth.e.range(depth):
-            weights = right(k)
-            for i, totals in enumerate(tile):
-                a = left(i, k)
-                for total, b in zip(totals, weights, strict=True):
-                    total.value = self.multiply_add(total.value, a, b)
+            self.add_word(tile, k, left, right)
+
+    def add_word(
+        self,
+        tile: Sequence[Sequence[Variable]],
+        k: Value,
+        left: Callable[[int, Value], Value],
+        right: Callable[[Value], Sequence[Value]],
+    ) -> None:
+        weights = right(k)
+        for i, totals in enumerate(tile):
+            a = left(i, k)
+            for total, b in zip(totals, weights, strict=True):
+                total.value = self.multiply_add(total.value, a, b)
 
     @abstractmethod
     def finish(self, total: Value, row_scale: Callable[[int], Value], column_scale: Callable[[int], Value]) -> Value:

@@ -8,9 +8,11 @@ word, and each block's scale is the word after it.
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import reduce
+from typing import ClassVar
 
 from convolva.kernels.compiler.dtypes import F32, I16, I32, ROUNDER
-from convolva.kernels.compiler.emit import Emitter, Index, Pointer, Strip, Value
+from convolva.kernels.compiler.emit import Emitter, Index, Pointer, Strip, Value, four_totals
 from convolva.kernels.compiler.images import Matrix
 from convolva.kernels.compiler.rounding import ceil_div
 from convolva.kernels.compiler.routine import routine
@@ -27,6 +29,7 @@ class ScaledInt16(Microkernel):
     scales = 1
     rounding_variance = 2 * NORM**2 / 12  # each operand is off by up to half a step, times the norm of the other
     balanced = True
+    headroom: ClassVar[int] = 1  # no element exceeds NORM / headroom
 
     def known_length(self, terms: int) -> int:
         return terms if terms <= _LONGEST_KNOWN else 0
@@ -37,19 +40,18 @@ class ScaledInt16(Microkernel):
         terms = e.value(known or terms)
         for first, lines in e.blocks(count, staged_rows(e, terms)):
             for start, length in e.blocks(terms, self.block):
-                quantise_rows(known)(
-                    e,
-                    source=source.at(first, start),
-                    count=lines,
-                    terms=length,
-                    balance=balance + start,
-                    target=target.at(first, self.line_words(start)),
-                )
+                place = target.at(first, self.line_words(start))
+                self.pack_row_block(e, known, source.at(first, start), lines, length, balance + start, place)
+
+    def pack_row_block(
+        self, e: Emitter, known: int, source: Matrix, count: Value, terms: Value, balance: Pointer, target: Matrix
+    ) -> None:
+        quantise_rows(known, self.headroom)(e, source=source, count=count, terms=terms, balance=balance, target=target)
 
     def pack_columns(
         self, e: Emitter, width: PanelWidth, source: Matrix, terms: Value, columns: Index, target: Matrix
     ) -> None:
-        quantise_columns(width)(e, source=source, terms=terms, columns=columns, target=target)
+        quantise_columns(width, self.headroom)(e, source=source, terms=terms, columns=columns, target=target)
 
     def multiply_add(self, total: Value, a: Value, b: Value) -> Value:
         # LLVM makes one vpdpwssd of this, or a vpmaddwd and an add.
@@ -65,8 +67,10 @@ _Term = Callable[[Value, Value], Value]
 _Combine = Callable[[Value, Value], Value]
 
 
-def _scale(e: Emitter, squares: Value, sweep: Callable[[_Term, _Combine], Value], factors: Pointer) -> Value:
-    """norm / NORM of the lines that have these sums of squares.
+def _scale(
+    e: Emitter, squares: Value, sweep: Callable[[_Term, _Combine], Value], factors: Pointer, headroom: int
+) -> Value:
+    """norm / NORM of the lines that have these sums of squares, which allow for the `headroom` already.
 
     `sweep(term, combine)` goes over the lines again, and gives `term` each value with its line's entry in `factors`.
     """
@@ -78,7 +82,8 @@ def _scale(e: Emitter, squares: Value, sweep: Callable[[_Term, _Combine], Value]
         with e.when(e.any(lost & (peak > 0.0))):
             peak = e.min(e.max(peak, 1e-37), 1e37)
             factors[e.strip(lanes=peak.type.lanes)] = 1.0 / peak
-            norm.value = peak * sweep(lambda x, factor: (x * factor) * (x * factor), Value.__add__).sqrt()
+            relative = sweep(lambda x, factor: (x * factor) * (x * factor), Value.__add__).sqrt()
+            norm.value = peak * e.max(relative, float(headroom))
     return e.max(norm.value * (1 / NORM), 1e-37)
 
 
@@ -89,7 +94,15 @@ def _rounded(x: Value, inverse: Value) -> Value:
 
 @routine
 def quantise_rows(
-    e: Emitter, known: int, *, source: Matrix, count: Value, terms: Value, balance: Pointer, target: Matrix
+    e: Emitter,
+    known: int,
+    headroom: int,
+    *,
+    source: Matrix,
+    count: Value,
+    terms: Value,
+    balance: Pointer,
+    target: Matrix,
 ) -> None:
     """Pack one block of up to `MOST_STAGED` rows, each term multiplied by its `balance` first."""
     length: Index = known or terms
@@ -101,7 +114,11 @@ def quantise_rows(
             for total, row in zip(sums, rows, strict=True):
                 x = row[k] * balance[k]
                 total.value += x * x
-        squares[e.strip(first, lanes=4)] = _four_totals([total.value for total in sums])
+        by_lane = [total.value for total in sums]
+        whole = four_totals(by_lane)
+        if headroom > 1:  # no square exceeds the sum in its lane
+            whole = e.max(whole, four_totals(by_lane, e.max) * float(headroom**2))
+        squares[e.strip(first, lanes=4)] = whole
 
     for first, rows_here in e.blocks(count, 4):
 
@@ -114,7 +131,7 @@ def quantise_rows(
             return scales[e.strip(first, count, 4)]
 
         four = e.strip(first, lanes=4)
-        scales[four] = _scale(e, squares[four], sweep, inverses + first)
+        scales[four] = _scale(e, squares[four], sweep, inverses + first, headroom)
         inverses[four] = 1.0 / scales[four]
 
     for i in e.range(count):
@@ -125,36 +142,25 @@ def quantise_rows(
         out[pairs] = scales[i]
 
 
-def _four_totals(vectors: list[Value]) -> Value:
-    """The sums of four vectors as one of four lanes, in far fewer shuffles than four reductions take."""
-    lanes = vectors[0].type.lanes
-
-    def fold(a: Value, b: Value, run: int) -> Value:
-        picks = [i - i % (2 * run) + i % run + lanes * (i // run % 2) for i in range(lanes)]
-        return a.shuffle(picks, b) + a.shuffle([pick + run for pick in picks], b)
-
-    total = fold(fold(vectors[0], vectors[1], 1), fold(vectors[2], vectors[3], 1), 2)
-    while (half := total.type.lanes // 2) >= 4:
-        total = total.shuffle(range(half)) + total.shuffle(range(half, 2 * half))
-    return total
-
-
 @routine
 def quantise_columns(
-    e: Emitter, width: PanelWidth, *, source: Matrix, terms: Value, columns: Value, target: Matrix
+    e: Emitter, width: PanelWidth, headroom: int, *, source: Matrix, terms: Value, columns: Value, target: Matrix
 ) -> None:
     strips = width.strips(e, columns)
     whole = [e.strip(strip.start) for strip in strips]
     chains = max(1, 4 // width.vectors)  # independent sums, to hide the latency of each
     sums = [[e.variable(e.zeros()) for _ in range(chains)] for _ in strips]
+    peaks = [e.variable(e.zeros()) for _ in strips]
     for ks in e.unrolled(terms, *{chains: 0, 1: 0}):
-        for strip, totals in zip(strips, sums, strict=True):
-            for k, total in zip(ks, totals, strict=False):
-                x = source.row(k)[strip]
+        for strip, totals, peak in zip(strips, sums, peaks, strict=True):
+            values = [source.row(k)[strip] for k in ks]
+            for x, total in zip(values, totals, strict=False):
                 total.value += x * x
+            if headroom > 1:
+                peak.value = e.max(peak.value, reduce(e.max, map(abs, values)))
 
     inverses, factors = [], e.stack(F32, e.lanes)
-    for strip, place, totals in zip(strips, whole, sums, strict=True):
+    for strip, place, totals, peak in zip(strips, whole, sums, peaks, strict=True):
 
         def sweep(term: _Term, combine: _Combine, at: Strip = strip) -> Value:
             total = e.variable(e.zeros())
@@ -162,7 +168,8 @@ def quantise_columns(
                 total.value = combine(term(source.row(k)[at], factors[e.strip()]), total.value)
             return total.value
 
-        scale = _scale(e, sum((total.value for total in totals[1:]), totals[0].value), sweep, factors)
+        squares = reduce(Value.__add__, (total.value for total in totals))
+        scale = _scale(e, e.max(squares, peak.value * peak.value * float(headroom**2)), sweep, factors, headroom)
         target.row(ceil_div(terms, 2))[place] = scale
         inverses.append(1.0 / scale)
 
