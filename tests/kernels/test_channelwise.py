@@ -9,6 +9,7 @@ from torch import nn
 from torch.nn import functional
 
 from convolva.engine import accelerate
+from convolva.nets import StochasticDepth
 
 pytestmark = pytest.mark.usefixtures("each_isa", "guarded")
 
@@ -139,12 +140,27 @@ def test_slices_of_channels():
     )
 
 
-@given(shape=shapes, team=teams)
-def test_layer_norm_and_layer_scale(shape, team):
+@given(shape=shapes, team=teams, p=st.sampled_from([0, 0.5]))
+def test_layer_norm_layer_scale_and_stochastic_depth(shape, team, p):
     def block(m, x):
-        return x + m.dense(m.norm(m.mix(x).permute(0, 2, 3, 1))).permute(0, 3, 1, 2) * m.scale.view(1, -1, 1, 1)
+        branch = m.dense(m.norm(m.mix(x).permute(0, 2, 3, 1))).permute(0, 3, 1, 2)
+        return x + m.drop(branch * m.scale.view(1, -1, 1, 1))
 
     channels = shape[1]
+    assume(channels > 1)  # or every gradient in front of the norm is zero
     parts = {"mix": nn.AvgPool2d(3, 1, 1), "norm": nn.LayerNorm(channels), "dense": nn.Linear(channels, channels)}
-    with threads(team):
-        check_inference(Function(block, scale=nn.Parameter(torch.randn(channels)), **parts), torch.randn(shape) + 2)
+    parts["norm"].weight.data.uniform_(0.5, 2)
+    check(Function(block, scale=nn.Parameter(torch.randn(channels)), drop=StochasticDepth(p), **parts), shape, team)
+
+
+def test_a_factor_for_each_image_has_its_gradient():
+    module = Function(lambda m, x: x * m.factor(x.mean((2, 3), keepdim=True)), factor=nn.Conv2d(17, 1, 1))
+    check(module, (3, 17, 5, 2))
+
+
+def test_gelu_and_its_slope_everywhere():
+    x = torch.linspace(-12, 12, 16_000).view(1, 16, 10, 100).requires_grad_()
+    y, exact = accelerate(nn.GELU())(x), functional.gelu(x.double())
+    slope, exact_slope = (torch.autograd.grad(each.sum(), x)[0] for each in (y, exact))
+    assert (y - exact).abs().max() < 1.5e-6
+    assert (slope - exact_slope).abs().max() < 5e-6

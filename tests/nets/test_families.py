@@ -30,6 +30,7 @@ PUBLISHED = {
     "mobilenet_v1": 4_231_976,
     "mobilenet_v2": 3_504_872,
     "mobilenet_v3_large": 5_483_032,
+    "convnext_tiny": 28_589_128,
 }
 # One of each family, at a small size that it accepts.
 FAMILIES = {
@@ -43,6 +44,7 @@ FAMILIES = {
     "mobilenet_v1": 32,
     "mobilenet_v2": 32,
     "mobilenet_v3_large": 32,
+    "convnext_tiny": 32,
 }
 
 
@@ -81,7 +83,9 @@ def test_any_classes_channels_and_size(name):
     assert logits.shape == (2, 7) and logits.isfinite().all()
 
 
-@pytest.mark.parametrize(("name", "least"), [("lenet", 12), ("alexnet", 63), ("zfnet", 53), ("vgg11", 32)])
+@pytest.mark.parametrize(
+    ("name", "least"), [("lenet", 12), ("alexnet", 63), ("zfnet", 53), ("vgg11", 32), ("convnext_tiny", 32)]
+)
 def test_too_small_an_input_is_told_the_least_that_works(name, least):
     nets.outline(name, size=least)
     with pytest.raises(InputError, match=f"at least {least}\\."):
@@ -158,8 +162,9 @@ def test_saved_models_keep_fitting():
     """Model folders hold weights by these names, and must open in every later release."""
     line = "conv 8 2 same, bn, residual 9 se, bottleneck, separable, inverted, inception 8, vgg 4, se, dense 4, dense 2"
     names = [*FAMILIES, "vgg11_bn", line]
-    keys = [[(key, *value.shape) for key, value in nets.outline(name).state_dict().items()] for name in names]
-    assert zlib.crc32(repr(keys).encode()) == 1790269738
+    keys = {name: [(key, *value.shape) for key, value in nets.outline(name).state_dict().items()] for name in names}
+    assert zlib.crc32(repr(keys.pop("convnext_tiny")).encode()) == 1141147271
+    assert zlib.crc32(repr(list(keys.values())).encode()) == 1790269738
 
 
 @pytest.mark.parametrize("name", nets.NAMES)

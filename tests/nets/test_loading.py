@@ -17,10 +17,13 @@ from convolva.tasks.network import LinearHead, TaskNetwork
 
 
 def scrambled(module):
-    """With every batch norm different, so that two of them changing places would show."""
+    """With every norm and layer scale different, so that two of them changing places would show."""
     torch.manual_seed(0)
+    for name, parameter in module.named_parameters():
+        if name.endswith("layer_scale"):
+            nn.init.uniform_(parameter, 0.5, 1)
     for norm in module.modules():
-        if isinstance(norm, nn.BatchNorm2d):
+        if isinstance(norm, nn.BatchNorm2d | nn.LayerNorm):
             nn.init.uniform_(norm.weight, 0.5, 1)
             nn.init.uniform_(norm.bias, -0.5, 0.5)
             norm.momentum = 1.0
@@ -59,7 +62,7 @@ def timms(name):
     return timm.create_model(nets.describe(name).weights.source.removeprefix("timm/"))
 
 
-@pytest.mark.parametrize("name", ["resnet34", "resnet50", "mobilenet_v2", "mobilenet_v3_large"])
+@pytest.mark.parametrize("name", ["resnet34", "resnet50", "mobilenet_v2", "mobilenet_v3_large", "convnext_tiny"])
 def test_torchvisions_definitions(name):
     theirs = scrambled(torchvision.models.get_model(name))
     assert_same_logits(filled(name, theirs), theirs)

@@ -87,7 +87,8 @@ class Accelerated(nn.Module):
         caller, found = Caller(module), list[str]()
 
         def note(function: Any, arguments: Sequence[Any]) -> None:
-            if any(x.is_floating_point() for x in tensors_in(arguments)):  # counting batches is not worth a line
+            # Counting batches is not worth a line, and nor is drawing a number for each image.
+            if any(x.is_floating_point() and x.shape[1:] != (1, 1, 1) for x in tensors_in(arguments)):
                 found.append(f"{caller()}: {name_of(function)}".removeprefix(": "))
 
         with torch.random.fork_rng(devices=[]):

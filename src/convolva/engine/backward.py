@@ -93,6 +93,9 @@ class _OfNode:
     node: Node
     inputs: Sequence[Image]
 
+    def wants(self, position: int) -> bool:
+        return self.node.inputs[position] in self.backward.differentiable
+
     def of_weight(self, position: int) -> Address | None:
         weight = self.node.weights[position]
         if weight is None or weight not in self.backward.differentiable:
@@ -100,10 +103,9 @@ class _OfNode:
         return self.backward.new_gradient(weight)
 
     def of_input(self, position: int) -> tuple[Image, Image | None] | None:
-        source = self.node.inputs[position]
-        if source not in self.backward.differentiable:
+        if not self.wants(position):
             return None
-        return self.backward.accumulator(source, self.inputs[position])
+        return self.backward.accumulator(self.node.inputs[position], self.inputs[position])
 
     def give(self, position: int, image: Image, owned: bool) -> None:
         self.backward.give(self.node.inputs[position], image, owned)

@@ -5,16 +5,18 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence, Set
 from dataclasses import dataclass, replace
 
-from convolva.engine.placement import Alias, crossing, find_aliases, group_by_chunk
+from convolva.engine.placement import Alias, crossing, find_aliases, find_dense_pairs, group_by_chunk
 from convolva.graph.fuse import FusedLayer
 from convolva.graph.nodes import Graph, Node
+from convolva.graph.ops import Conv
 from convolva.graph.ops.base import FusingOp, Operands, WeightTensor
 from convolva.host.precision import Precision
 from convolva.kernels.compiler.images import Image
 from convolva.kernels.compiler.memory import Address
 from convolva.kernels.compiler.program import Schedule
-from convolva.kernels.operations import pointwise
+from convolva.kernels.operations import dense_pair, pointwise
 from convolva.kernels.operations.batch_norm import Affine
+from convolva.kernels.operations.dense_pair import Dense
 from convolva.kernels.operations.epilogue import Epilogue
 from convolva.kernels.operations.pointwise import Formula
 from convolva.kernels.operations.weight_cache import CacheGetter
@@ -49,8 +51,7 @@ class ForwardPass:
     def schedule(self, s: Schedule, layers: Sequence[FusedLayer]) -> list[Saved]:
         """Returns what the layers that take the whole batch at once have saved. In training that is all of them."""
         aliases = find_aliases(self.graph, layers, self.images.keys())
-        separable = not self.differentiable and all(self.cached(x) and not x.uses_batch_statistics for x in layers)
-        groups = group_by_chunk(self.graph, layers, s) if separable else [(0, list(layers))]
+        groups = group_by_chunk(self.graph, layers, s) if self._only_infers(layers) else [(0, list(layers))]
         for node in crossing(groups, aliases) - self.images.keys():
             self.images[node] = new_image(self.graph[node])
         batch = self.graph[layers[0].output].shape[0]
@@ -60,6 +61,10 @@ class ForwardPass:
                 for first in range(start, stop, size) if size else ():
                     self._group(s.apart(thread), group, aliases, range(first, min(first + size, stop)))
         return [saved for size, group in groups if not size for saved in self._group(s, group, aliases, None)]
+
+    def _only_infers(self, layers: Sequence[FusedLayer]) -> bool:
+        """Whether nothing is kept for later, and no pixel waits for the rest of the batch."""
+        return not self.differentiable and all(self.cached(x) and not x.uses_batch_statistics for x in layers)
 
     def _group(
         self, s: Schedule, layers: Sequence[FusedLayer], aliases: Mapping[int, Alias], chunk: range | None
@@ -75,7 +80,22 @@ class ForwardPass:
                 local[node] = new_image(self.graph[node], len(chunk or ()))
             return local[node]
 
-        return [self._layer(s, layer, image) for layer in layers]
+        pairs = find_dense_pairs(self.graph, layers, {*self.images, *aliases}) if self._only_infers(layers) else {}
+        saved = []
+        for layer in layers:
+            if first := pairs.get(layer.inputs[0]):
+                dense_pair.forward(s, image(first.inputs[0]), *(self._dense(s, each, image) for each in (first, layer)))
+            elif layer.output not in pairs:
+                saved.append(self._layer(s, layer, image))
+        return saved
+
+    def _dense(self, s: Schedule, layer: FusedLayer, image: Callable[[int], Image]) -> Dense:
+        assert layer.core and isinstance(layer.core.op, Conv)
+        op, node = layer.core.op, layer.core.node
+        core = self._operands(layer, node, [image(layer.inputs[0])], image(layer.output))
+        gain, bias = self._folded(s, layer, op, core)
+        addend = None if layer.addend is None else image(layer.addend)
+        return Dense(op.convolution(core, gain), Epilogue(bias, addend, layer.activation), core.output)
 
     def _operands(self, layer: FusedLayer, node: Node, inputs: Sequence[Image], output: Image) -> Operands:
         weights = [None if weight is None else self.weights[weight] for weight in node.weights]
@@ -103,8 +123,7 @@ class ForwardPass:
             op.forward(s, core := replace(core, output=y.blank()))  # for the statistics, or for the backward pass
             saved = replace(self._pointwise(s, layer, core.output, addend, y), core=core)
         else:
-            affine = self._affine(s, layer, y, y, offset=op.bias(core))
-            gain, bias = (affine.scale, affine.shift) if affine else (None, op.bias(core))
+            gain, bias = self._folded(s, layer, op, core)
             if layer.pool and not trains and op.can_pool(s, core):
                 epilogue = Epilogue(bias, activation=layer.activation, pools=True)
                 op.forward_fused(s, replace(core, output=output), gain, epilogue)
@@ -115,6 +134,13 @@ class ForwardPass:
             return saved
         layer.pool.op.forward(s, pool := self._operands(layer, layer.pool.node, [y], output))
         return replace(saved, pool=pool)
+
+    def _folded(
+        self, s: Schedule, layer: FusedLayer, op: FusingOp, core: Operands
+    ) -> tuple[Address | None, Address | None]:
+        """The gain of each filter and the bias, with the layer's norm in them."""
+        affine = self._affine(s, layer, core.output, core.output, offset=op.bias(core))
+        return (affine.scale, affine.shift) if affine else (None, op.bias(core))
 
     def _affine(self, s: Schedule, layer: FusedLayer, x: Image, y: Image, offset: Address | None) -> Affine | None:
         if layer.norm is None:

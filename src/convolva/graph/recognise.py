@@ -9,6 +9,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from operator import methodcaller
 from typing import Any
 
 import torch
@@ -221,7 +222,9 @@ def _multiply(t: Recorder, x: Tensor, other: Tensor) -> Tensor:
     view = t.view(x)
     source = t.image(x, view)
     n, channels, _, _ = t.shape(source)
-    if view == "nchw" and other.shape == (n, channels, 1, 1) and not t.is_held(other):
+    if view == "nchw" and other.shape in ((n, channels, 1, 1), (n, 1, 1, 1)) and not t.is_held(other):
+        if other.shape[1] != channels:  # a factor for each image, as in stochastic depth
+            other = t.foreign_step("expand", methodcaller("expand", -1, channels, 1, 1), [other], (n, channels, 1, 1))
         return t.add(ops.Gate(), [source, t.image(other, view)])
     trailing = (channels, 1, 1) if view == "nchw" else (channels,)
     require(other.shape[-len(trailing) :] == trailing and other.ndim <= x.ndim)

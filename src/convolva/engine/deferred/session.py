@@ -89,6 +89,9 @@ class Session(TorchFunctionMode):
                 return function(*args, **kwargs)
             with no_subclass_functions():
                 return function(*args, **kwargs)
+        elif on_placeholder and function is torch.Tensor.new_empty:  # it reads no values: timm's DropPath begins so
+            with no_subclass_functions():
+                return self._hook.unheard(function, args, kwargs)
         if self._pending and self._has_to_wait(self._pending, function, args, kwargs):
             self.flush()
         if self._observer and (on_placeholder or function not in _VIEWS):

@@ -63,6 +63,9 @@ class Gradient:
 class Gradients(Protocol):
     """Where a node's backward pass leaves the gradients of its inputs and weights, each named by its position."""
 
+    def wants(self, position: int) -> bool:
+        """Whether that input's is wanted."""
+
     def of_weight(self, position: int) -> Address | None:
         """Where to write it, if it is wanted."""
 
@@ -167,8 +170,8 @@ class NormOp(NativeOp):
     def forward(self, s: Schedule, operands: Operands, offset: Address | None) -> Affine:
         """What it does to its input plus `offset`. Only batch statistics may read the input, and have no offset."""
 
+    @abstractmethod
     def backward(
         self, s: Schedule, x: Image, affine: Affine, sums: Sums, gradients: Gradients
     ) -> tuple[Address, Address]:
         """Write the gradients of its weights. Return the slope and offset of `pointwise.input_gradient`."""
-        raise NotImplementedError(f"{self.kind} has no backward pass")

@@ -38,6 +38,11 @@ class Conv(FusingOp):
     def kind(self) -> str:
         return "dense" if self.dense else "depthwise conv" if 1 < self.groups == self.channels else "conv"
 
+    @property
+    def is_pointwise(self) -> bool:
+        """Whether it is one matrix that multiplies each pixel."""
+        return self.window == Window() and self.groups == 1
+
     def output_shape(self, inputs: Sequence[BatchShape]) -> BatchShape:
         batch, _, height, width = inputs[0]
         return batch, self.channels, *self.window.output(height, width)
@@ -48,7 +53,7 @@ class Conv(FusingOp):
     def footprint(self, axis: int, inputs: int, outputs: int) -> Footprint:
         return Footprint(self.window.reach[axis], self.window.stride[axis])
 
-    def _convolution(self, operands: Operands, gain: Address | None = None) -> Convolution:
+    def convolution(self, operands: Operands, gain: Address | None = None) -> Convolution:
         weight, (height, width) = operands.required(0), self.window.size
         row, column, *_ = strides = weight.strides
         if self.dense:
@@ -61,13 +66,13 @@ class Conv(FusingOp):
         return operands.optional(1)
 
     def can_pool(self, s: Schedule, operands: Operands) -> bool:
-        return self._convolution(operands).can_pool(s, operands.output)
+        return self.convolution(operands).can_pool(s, operands.output)
 
     def forward_fused(self, s: Schedule, operands: Operands, gain: Address | None, epilogue: Epilogue) -> None:
-        self._convolution(operands, gain).forward(s, operands.inputs[0], operands.output, epilogue)
+        self.convolution(operands, gain).forward(s, operands.inputs[0], operands.output, epilogue)
 
     def backward(self, s: Schedule, operands: Operands, dy: Gradient, gradients: Gradients) -> None:
-        convolution = self._convolution(operands)
+        convolution = self.convolution(operands)
         if bias := gradients.of_weight(1):
             sums = dy.sums or pointwise.gradient_sums(s, Formula(dy.image), dy.image)
             reduce_parts(s, sums.first, sums.rows.pieces, 1, np.arange(self.channels), bias)

@@ -1,4 +1,4 @@
-"""The product at the end of squeeze-and-excitation."""
+"""The product at the end of squeeze-and-excitation, and that of stochastic depth."""
 
 from __future__ import annotations
 
@@ -27,8 +27,9 @@ class Gate(CoreOp):
 
     def backward(self, s: Schedule, operands: Operands, dy: Gradient, gradients: Gradients) -> None:
         x, gate = operands.inputs
-        products = pointwise.gradient_sums(s, Formula(x), dy.image, by_image=True).second
-        gradients.give(1, replace(gate, data=products, pitch=gate.channels), owned=True)
+        if gradients.wants(1):
+            products = pointwise.gradient_sums(s, Formula(x), dy.image, by_image=True).second
+            gradients.give(1, replace(gate, data=products, pitch=gate.channels), owned=True)
         if wanted := gradients.of_input(0):
             dx, earlier = wanted
             pointwise.apply(s, Formula(dy.image, gate=gate, addend=earlier), dx)

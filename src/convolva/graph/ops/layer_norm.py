@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from convolva.graph.ops.base import CoreOp, Operands
+from convolva.graph.ops.base import CoreOp, Gradient, Gradients, Operands
 from convolva.kernels.compiler.program import Schedule
-from convolva.kernels.operations.layer_norm import layer_norm
+from convolva.kernels.operations import layer_norm
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -21,11 +21,15 @@ class LayerNorm(CoreOp):
     eps: float
 
     kind = "layer norm"
-    has_backward = False
 
     def forward(self, s: Schedule, operands: Operands) -> None:
         weight, bias = operands.required(0).data, operands.required(1).data
-        layer_norm(s, operands.inputs[0], weight, bias, self.eps, operands.output)
+        layer_norm.layer_norm(s, operands.inputs[0], weight, bias, self.eps, operands.output)
+
+    def backward(self, s: Schedule, operands: Operands, dy: Gradient, gradients: Gradients) -> None:
+        x, weight, dx = operands.inputs[0], operands.required(0).data, dy.image if dy.owned else dy.image.blank()
+        layer_norm.gradients(s, x, weight, self.eps, dy.image, dx, gradients.of_weight(0), gradients.of_weight(1))
+        gradients.give(0, dx, owned=True)
 
     def replay(self, inputs: Sequence[Tensor], weights: Sequence[Tensor | None]) -> Tensor:
         from torch.nn import functional

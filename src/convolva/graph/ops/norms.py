@@ -76,11 +76,15 @@ class Scale(NormOp):
     """Weights: a factor for each channel."""
 
     kind = "scale"
-    has_backward = False
 
     def forward(self, s: Schedule, operands: Operands, offset: Address | None) -> Affine:
         blank = zeros(operands.output.channels)  # a norm whose mean is 0, and whose variance comes to 1
         return _running_affine(s, operands, Norm(operands.required(0).data, None, blank, blank, 1.0, 0.0), offset)
+
+    def backward(
+        self, s: Schedule, x: Image, affine: Affine, sums: Sums, gradients: Gradients
+    ) -> tuple[Address, Address]:
+        return batch_norm.backward(s, sums, affine, x, False, gradients.of_weight(0), None)
 
     def replay(self, inputs: Sequence[Tensor], weights: Sequence[Tensor | None]) -> Tensor:
         return inputs[0] * cast("Tensor", weights[0]).reshape(-1, 1, 1)

@@ -72,12 +72,27 @@ def _tanh(x: Value) -> Value:
     return x.e.select(abs(x) < 0.25, series, _sigmoid(x * 2.0) * 2.0 - 1.0)
 
 
-def _normal_cdf(x: Value) -> Value:
-    """Abramowitz and Stegun's formula 7.1.26, which is within 1.5e-7."""
-    t = 1.0 / (abs(x) * (0.3275911 / math.sqrt(2)) + 1.0)
-    coefficients = 0.254829592, -0.284496736, 1.421413741, -1.453152027, 1.061405429
-    tail = t * _polynomial(t, [c / 2 for c in coefficients]) * _exp(x * x * -0.5)
-    return x.e.select(x < 0.0, tail, 1.0 - tail)
+# A minimax fit of q, such that q(t)^16 and t q(t)^16 are within 5e-7 of P(Z > t) and t P(Z > t), and its first root.
+_TAIL = 0.95760333956, -0.04775639794, -0.01783906028, -0.00130126077, 0.00063214986, -2.768078e-05, -1.98578e-06
+_TAIL_END = 7.69
+
+
+def _gelu(x: Value) -> Value:
+    """x P(Z < x), which is relu(x) - |x| P(Z > |x|). It takes neither an exponential nor a division."""
+    t = x.e.min(abs(x), _TAIL_END)
+    return x.e.max(x, 0.0) - t * _squarings(_polynomial(t, _TAIL), 4)[-1]
+
+
+def _gelu_slope(x: Value) -> Value:
+    """(t q^16)' is q^15 (q + 16 t q')."""
+    t = x.e.min(abs(x), _TAIL_END)
+    factor = _polynomial(t, [c * (1 + 16 * k) for k, c in enumerate(_TAIL)])
+    below = math.prod(_squarings(_polynomial(t, _TAIL), 3), start=factor)
+    return x.e.select(x < 0.0, below, 1.0 - below)
+
+
+def _squarings(x: Value, count: int) -> list[Value]:
+    return [x, *(_squarings(x * x, count - 1) if count else ())]
 
 
 def _hardsigmoid(x: Value) -> Value:
@@ -98,8 +113,5 @@ _FUNCTIONS: dict[str, tuple[_Function, _Function]] = {
         lambda x, _: x * _hardsigmoid(x),
         lambda x, _: x.e.select(x >= 3.0, 1.0, _between(x, -3.0, 3.0, x * (1 / 3) + 0.5)),
     ),
-    "gelu": (
-        lambda x, _: x * _normal_cdf(x),
-        lambda x, _: _normal_cdf(x) + x * _exp(x * x * -0.5) * (1 / math.sqrt(2 * math.pi)),
-    ),
+    "gelu": (lambda x, _: _gelu(x), lambda x, _: _gelu_slope(x)),
 }

@@ -15,6 +15,7 @@ from typing import NamedTuple
 from convolva.kernels.compiler.dtypes import I64
 from convolva.kernels.compiler.emit import Emitter, Floats, Index, Pointer, Strip, Value
 from convolva.kernels.compiler.images import Image, ImageArg, PixelTable, Window, raster
+from convolva.kernels.compiler.isa import InstructionSet
 from convolva.kernels.compiler.memory import Address, constant, new_buffer, offset_table, zeros
 from convolva.kernels.compiler.program import Partition, PartitionArg, Schedule
 from convolva.kernels.compiler.rounding import ceil_div
@@ -37,12 +38,13 @@ class Stencil:
     transposed: bool = False
 
     @classmethod
-    def of(cls, window: Window, width: int, transposed: bool = False) -> Stencil:
+    def of(cls, isa: InstructionSet, window: Window, width: int, transposed: bool = False) -> Stencil:
         """The run that wastes least of `width`. Transposed, every run has to start in the same phase of the stride."""
         stride = window.stride[1]
         if transposed and stride > 1:
             return cls(window, max(8 // stride, 1) * stride, True)
-        return cls(window, min((8, 7, 5, 4), key=lambda run: ceil_div(width, run) * (run + 2)), transposed)
+        longer = (14, 10) if 7 <= window.size[1] <= isa.registers - 16 else ()  # to share the loads of so many taps
+        return cls(window, min((*longer, 8, 7, 5, 4), key=lambda run: ceil_div(width, run) * (run + 2)), transposed)
 
     @property
     def links(self) -> list[tuple[int, int, int]]:
@@ -235,7 +237,7 @@ def convolve(
     epilogue: Epilogue,
     transposed: bool = False,
 ) -> None:
-    stencil, blank = Stencil.of(window, y.width, transposed), zeros(y.channels)
+    stencil, blank = Stencil.of(s.isa, window, y.width, transposed), zeros(y.channels)
     total = _count_runs(stencil, y)
     runs, spans = s.streaming_partition(total, stencil.run * y.pixel_bytes * group), Partition(y.channels, 1, 1)
     if 8 * y.pixels <= y.channels:  # threads then keep to the channels that they have in the products on either side
@@ -257,7 +259,7 @@ def convolve(
 
 
 def weight_gradient(s: Schedule, x: Image, dy: Image, dw: Filters, window: Window) -> None:
-    stencil = Stencil.of(window, dy.width)
+    stencil = Stencil.of(s.isa, window, dy.width)
     total = _count_runs(stencil, dy)
     runs = s.partition(total, min(4096, ceil_div(total, 2 * s.threads)))
     parts = new_buffer(runs.pieces * window.taps * dy.channels)

@@ -19,6 +19,29 @@ from convolva.kernels.products.prefetch import OutputBlock, prefetch_queue
 from convolva.kernels.products.weights import PackedWeights, PackedWeightsArg
 
 
+def left_rows(
+    e: Emitter,
+    micro: Microkernel,
+    known: int,
+    rows: Matrix,
+    count: Value,
+    w: PackedWeightsArg,
+    group: Value,
+    at: Floats,
+) -> tuple[LeftOperand, Floats]:
+    """`count` rows as a left operand, packed `at` some scratch if they need it, and what is left of that."""
+    if micro.reads(rows.data.dtype):
+        return LeftOperand(rows.data, rows.pitch), at
+    packed, free = _room(micro, w, count, at)
+    micro.pack_rows(e, known, rows, count, w.terms, w.balance + group * w.terms, packed)
+    return LeftOperand(packed.data, packed.pitch), free
+
+
+def _room(micro: Microkernel, w: PackedWeightsArg, count: Value, at: Floats) -> tuple[Matrix, Floats]:
+    packed = Matrix(at, micro.line_words(w.terms) | 1)
+    return packed, at + aligned(count * packed.pitch)
+
+
 def _left(
     e: Emitter,
     micro: Microkernel,
@@ -33,13 +56,10 @@ def _left(
 ) -> tuple[LeftOperand, Floats]:
     """The rows of `count` output pixels, packed at the start of the scratch if they need it, and what is left of it."""
     x = w.inputs_of(x, group, patch.channels if patch else w.terms)
-    if not patch and micro.reads(x.data.dtype):
-        return LeftOperand(x.matrix.row(first), x.pitch), e.scratch
-    packed, balance = Matrix(e.scratch, micro.line_words(w.terms) | 1), w.balance + group * w.terms
-    free = packed.data + aligned(count * packed.pitch)
     if not patch:
-        micro.pack_rows(e, known, x.matrix.at(first), count, w.terms, balance, packed)
-    elif micro.reads(F32):
+        return left_rows(e, micro, known, x.matrix.at(first), count, w, group, e.scratch)
+    (packed, free), balance = _room(micro, w, count, e.scratch), w.balance + group * w.terms
+    if micro.reads(F32):
         im2col(patch)(e, image=x, grid=grid, first=first, count=count, matrix=packed)
     else:
         stage = Matrix(free, aligned(w.terms))

@@ -1,13 +1,50 @@
-"""Layer norm over the channels of each pixel, for inference."""
+"""Layer norm over the channels of each pixel, and its gradients."""
 
 from __future__ import annotations
 
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
 from convolva.kernels.compiler.dtypes import F32
-from convolva.kernels.compiler.emit import Emitter, Pointer, Value
+from convolva.kernels.compiler.emit import Emitter, Floats, Pointer, Strip, Value, four_totals
 from convolva.kernels.compiler.images import Image, Matrix, require_shape
 from convolva.kernels.compiler.memory import Address
 from convolva.kernels.compiler.program import PartitionArg, Schedule
 from convolva.kernels.compiler.routine import Real, routine
+from convolva.kernels.operations.pointwise import Sums, SumsArg
+from convolva.kernels.operations.reduction import reduce_parts
+
+_TOGETHER = 4  # pixels, which hide the latency of each other's sums
+
+
+def _means(channels: Value, count: int, term: Callable[[int, Strip], Value]) -> Value:
+    """In lane `i`, the mean of `term(i, c)` over the channels, for `count` pixels."""
+    e = channels.e
+    sums = [e.variable(e.zeros()) for _ in range(count)]
+    for c in e.strips(channels):
+        for i, total in enumerate(sums):
+            total.value += term(i, c)
+    return four_totals([total.value for total in sums] * (_TOGETHER // count)) * (1.0 / channels.to(F32))
+
+
+class _Standardised:
+    """Some pixels, each less its mean and over its deviation."""
+
+    def __init__(self, pixels: Sequence[Floats], channels: Value, eps: Value) -> None:
+        self._pixels = pixels
+        self._mean = _means(channels, len(pixels), lambda i, c: pixels[i][c])
+        self.inverse = 1.0 / (_means(channels, len(pixels), self._square) + eps).sqrt()
+
+    def _centred(self, i: int, c: Strip) -> Value:
+        return self._pixels[i][c] - self._mean.lane(i)
+
+    def _square(self, i: int, c: Strip) -> Value:
+        centred = self._centred(i, c)
+        return centred * (centred if c.mask is None else centred.e.select(c.mask, centred, 0.0))
+
+    def __call__(self, i: int, c: Strip) -> Value:
+        return self._centred(i, c) * self.inverse.lane(i)
 
 
 @routine
@@ -22,22 +59,13 @@ def normalise_pixels(
     channels: Value,
     pixels: PartitionArg,
 ) -> None:
-    (first, count), share = pixels.piece(e.task), 1.0 / channels.to(F32)
-    for some in e.unrolled(count, 4, 1):  # several pixels at once hide the latency of their sums
-        rows = [first + i for i in some]
-        sums, squares = ([e.variable(e.zeros()) for _ in rows] for _ in range(2))
+    first, count = pixels.piece(e.task)
+    for some in e.unrolled(count, _TOGETHER, 1):
+        z, targets = _Standardised([x.row(first + i) for i in some], channels, eps), [y.row(first + i) for i in some]
         for c in e.strips(channels):
-            for row, plain in zip(rows, sums, strict=True):
-                plain.value += x.row(row)[c]
-        means = [plain.value.reduce() * share for plain in sums]
-        for c in e.strips(channels):
-            for row, mean, square in zip(rows, means, squares, strict=True):
-                deviation = x.row(row)[c] - mean
-                square.value += deviation * (deviation if c.mask is None else e.select(c.mask, deviation, 0.0))
-        inverses = [1.0 / (square.value.reduce() * share + eps).sqrt() for square in squares]
-        for c in e.strips(channels):
-            for row, mean, inverse in zip(rows, means, inverses, strict=True):
-                y.row(row)[c] = (x.row(row)[c] - mean) * inverse * weight[c] + bias[c]
+            factor, shift = weight[c], bias[c]
+            for i, target in enumerate(targets):
+                target[c] = z(i, c) * factor + shift
 
 
 def layer_norm(s: Schedule, x: Image, weight: Address, bias: Address, eps: float, y: Image) -> None:
@@ -54,3 +82,51 @@ def layer_norm(s: Schedule, x: Image, weight: Address, bias: Address, eps: float
         channels=x.channels,
         pixels=pixels,
     )
+
+
+@routine
+def differentiate_pixels(
+    e: Emitter, *, x: Matrix, weight: Pointer, dy: Matrix, dx: Matrix, sums: SumsArg, eps: Real, channels: Value
+) -> None:
+    """With z standardised and g = dy * weight: dx = (g - mean(g) - z * mean(g * z)) / deviation."""
+    (first, count), (plain, products) = sums.rows.piece(e.task), sums.cleared(channels)
+    for some in e.unrolled(count, _TOGETHER, 1):
+        sources, given, targets = ([image.row(first + i) for i in some] for image in (x, dy, dx))
+        z = _Standardised(sources, channels, eps)
+
+        def g(i: int, c: Strip, given: list[Floats] = given) -> Value:
+            return given[i][c] * weight[c]
+
+        def along(i: int, c: Strip, z: _Standardised = z) -> Value:
+            return g(i, c) * z(i, c)
+
+        offset, slope = (_means(channels, len(some), term) for term in (g, along))
+        for c in e.strips(channels):
+            a, b = plain[c], products[c]
+            for i, target in enumerate(targets):
+                gradient, standard = given[i][c], z(i, c)
+                a, b = a + gradient, b + gradient * standard
+                target[c] = (g(i, c) - offset.lane(i) - standard * slope.lane(i)) * z.inverse.lane(i)
+            plain[c], products[c] = a, b
+
+
+def gradients(
+    s: Schedule, x: Image, weight: Address, eps: float, dy: Image, dx: Image, dw: Address | None, db: Address | None
+) -> None:
+    """`dx` may be `dy`. The statistics are taken again, which costs little once the pixels are in the cache."""
+    require_shape(x.shape, dy, dx)
+    sums, weight = Sums.over(s, x), weight.require(x.channels)
+    s.add(
+        differentiate_pixels(),
+        sums.rows.pieces,
+        x=x,
+        weight=weight,
+        dy=dy,
+        dx=dx,
+        sums=sums,
+        eps=eps,
+        channels=x.channels,
+    )
+    for parts, target in ((sums.second, dw), (sums.first, db)):
+        if target:
+            reduce_parts(s, parts, sums.rows.pieces, 1, np.arange(x.channels), target)

@@ -108,13 +108,18 @@ class SumsArg(NamedTuple):
     second: Pointer
     rows: PartitionArg
 
-    def add_up(self, channels: Value, terms: Callable[[Value, Strip], tuple[Value, Value]]) -> None:
-        """This task's sums of `a` and of `a * b`, where `a, b = terms(row, c)`."""
+    def cleared(self, channels: Value) -> tuple[Pointer, Pointer]:
+        """This task's two rows of sums, set to zero."""
         e = channels.e
-        start, count = self.rows.piece(e.task)
         first, second = self.first + e.task * channels, self.second + e.task * channels
         for c in e.strips(channels):
             first[c] = second[c] = 0.0
+        return first, second
+
+    def add_up(self, channels: Value, terms: Callable[[Value, Strip], tuple[Value, Value]]) -> None:
+        """This task's sums of `a` and of `a * b`, where `a, b = terms(row, c)`."""
+        e = channels.e
+        (start, count), (first, second) = self.rows.piece(e.task), self.cleared(channels)
         for rows in e.unrolled(count, 4, 1):
             for c in e.strips(channels):
                 (a, b), *rest = (terms(start + row, c) for row in rows)
