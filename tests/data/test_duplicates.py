@@ -3,13 +3,14 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from drawn_files import save, scene
+from drawn_files import on_scale, save, scene
 from PIL import Image, ImageOps
 
 from convolva.data.duplicates import Fingerprints, find_duplicates
 from convolva.data.files import find_images
 from convolva.data.records import Sample
 from convolva.data.resize import Resize
+from convolva.data.statistics import statistics_of
 from convolva.data.store import decode
 
 
@@ -80,10 +81,21 @@ def test_handwritten_digits_are_all_different(tmp_path):
     assert families([*ones, ones[3], ones[5][:, ::-1]])[-3:] == [len(ones) - 1, 3, 5]
 
 
+def test_a_copy_on_another_scale_is_looked_at_again_as_it_was_decoded(tmp_path):
+    greys = [scene(seed, 96, 96)[..., 0] for seed in range(8)]
+    files = [save(tmp_path / f"{index}.png", on_scale(grey, 4095)) for index, grey in enumerate(greys)]
+    samples = [Sample("", file) for file in (*files, save(tmp_path / "bytes.png", greys[2]))]
+    seen = statistics_of(samples[:-1])
+    store = decode(samples, Resize(32, 32, levels=seen.levels, exposures=seen.exposures))
+    assert find_duplicates(store.fingerprints).tolist() == [*range(8), 2]
+    samples[-1] = Sample("", save(tmp_path / "wide.png", on_scale(greys[5], 65535)))
+    assert find_duplicates(decode(samples, store.resize).fingerprints).tolist() == [*range(8), 5]
+
+
 def test_the_search_keeps_no_matrix_of_all_pairs():
     count = 20_000
     thumbnails = np.random.default_rng(0).integers(0, 256, (count, 16, 16, 3), np.uint8)
-    prints = Fingerprints((Path(),) * count, thumbnails, np.full((count, 2), 99), np.zeros(count), None)
+    prints = Fingerprints((Path(),) * count, thumbnails, np.full((count, 2), 99), np.zeros(count), Resize(8, 8))
     tracemalloc.start()
     found = find_duplicates(prints)
     peak = tracemalloc.get_traced_memory()[1]

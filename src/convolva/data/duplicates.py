@@ -25,8 +25,8 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from convolva.data.images import UnreadableImage, decode_image
-from convolva.data.pixels import Levels
+from convolva.data.images import Decoded, UnreadableImage
+from convolva.data.resize import Resize
 from convolva.host.threads import in_threads
 
 THUMBNAIL = (16, 16, 3)
@@ -50,7 +50,11 @@ class Fingerprints:
     thumbnails: np.ndarray  # unused for arrays, which nobody has recompressed
     sizes: np.ndarray  # width and height of the original
     coarseness: np.ndarray
-    levels: Levels | None
+    resize: Resize
+
+    def decoded(self, index: int, width: int, height: int) -> Decoded:
+        """An image once more, with its values mapped as they were the first time, for a look at this size."""
+        return self.resize.decode(self.sources[index], needed=lambda _: (width, height))
 
 
 class Families:
@@ -195,8 +199,7 @@ def _confirmed(
 
 
 def _close_up(prints: Fingerprints, index: int, width: int, height: int) -> Image.Image:
-    decoded = decode_image(prints.sources[index], lambda _: (width, height), prints.levels)
-    return decoded.resized(width, height).convert("L")
+    return prints.decoded(index, width, height).resized(width, height).convert("L")
 
 
 def _excess(prints: Fingerprints, pairs: np.ndarray, a: np.ndarray, b: np.ndarray) -> np.ndarray:

@@ -13,7 +13,7 @@ import numpy as np
 
 from convolva.data.alignment import align, blurred, grid, texture, warped, window
 from convolva.data.duplicates import LUMA, TINY, Families, Fingerprints, contrast, joined
-from convolva.data.images import UnreadableImage, decode_image
+from convolva.data.images import UnreadableImage
 from convolva.data.similarity import Matches
 from convolva.host.threads import in_threads
 
@@ -47,7 +47,7 @@ def with_edited(prints: Fingerprints, duplicates: np.ndarray, matches: Matches) 
 
 def _close_up(prints: Fingerprints, index: int, side: int) -> np.ndarray:
     """Red, green and blue planes."""
-    decoded = decode_image(prints.sources[index], lambda _: (side // 2, side // 2), prints.levels)
+    decoded = prints.decoded(index, side // 2, side // 2)
     return np.asarray(decoded.resized(side, side).convert("RGB")).transpose(2, 0, 1).copy()
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import compress
 
 import numpy as np
@@ -99,17 +99,16 @@ def prepare_scoring(
         raise InputError(f"{dataset.source}: there is no split {split!r}; use {' or '.join([*sorted(present), 'all'])}")
     scored = [sample for sample in dataset.samples if chosen in ("all", sample.split or "train")]
     store = decode(scored, resize, advance)
-    leaked, flattering, leaks = np.zeros(len(store), bool), np.zeros(0, np.intp), list[Finding]()
     earlier = {"val": (None, "train"), "test": (None, "train", "val")}.get(chosen, ())
     seen = [sample for sample in dataset.samples if sample.split in earlier]
+    small = replace(resize, height=_CHECK_SIZE, width=_CHECK_SIZE, fit="stretch", channels=1)
+    both = decode([*store.samples, *seen], small, advance) if seen else store
+    duplicates, similar = _relatives(both, unedited := find_duplicates(both.fingerprints))
+    leaked, flattering, leaks = np.zeros(len(store), bool), np.zeros(0, np.intp), list[Finding]()
     if seen:
-        small = Resize(_CHECK_SIZE, _CHECK_SIZE, channels=1, levels=resize.levels, exposures=resize.exposures)
-        both = decode([*store.samples, *seen], small, advance)
-        duplicates, similar = _relatives(both, unedited := find_duplicates(both.fingerprints))
         # Only families with a scored image matter here, and those have a first member that is one.
         leaked, leaks = find_leaks(both.samples, np.where(unedited < len(store), unedited, np.arange(len(both))))
-        sides = given_sides(both.samples)
-        flattering, resemblances = find_flattering(both.samples, sides, duplicates, similar)
+        flattering, resemblances = find_flattering(both.samples, given_sides(both.samples), duplicates, similar)
         ours = (flattering < len(store)) & ~leaked[flattering]
         flattering, leaks = flattering[ours], [*leaks, *compress(resemblances, ours)]
     indices = np.flatnonzero(~leaked[: len(store)])
@@ -117,8 +116,6 @@ def prepare_scoring(
         raise InputError(
             f"{dataset.source}: every {chosen} image is a duplicate of one used in training; none can be scored"
         )
-    if not seen:
-        duplicates, similar = _relatives(store, find_duplicates(store.fingerprints))
     own, relations = duplicates[: len(store)], Relations(duplicates, duplicates, similar)
     findings = *dataset.findings, *store.findings, *leaks, *check_duplicates(store.samples, own)
     return Scoring(store, indices, flattering, chosen, findings, len(store) - len(indices), relations)

@@ -112,7 +112,7 @@ def decode(
     kept = tuple(compress(samples, readable))
     sizes = np.array([(placement.width, placement.height) for placement in placements])
     sources = tuple(sample.image for sample in kept)
-    fingerprints = Fingerprints(sources, thumbnails[readable], sizes, coarseness[readable], resize.levels)
+    fingerprints = Fingerprints(sources, thumbnails[readable], sizes, coarseness[readable], resize)
     lost = tuple(compress(samples, ~readable))
     return Store(resize, kept, placements, fingerprints, findings, lost, pixels, np.flatnonzero(readable), miniatures)
 

@@ -8,7 +8,8 @@ from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 from label_writers import HEIGHT, WIDTH, boxes_as, classes_as, points_as
 
-from convolva.data.formats import FORMATS, read_dataset
+from convolva.data.formats import read_dataset
+from convolva.data.formats.catalogue import FORMATS
 from convolva.errors import InputError
 
 # In two folders, which would pass for classes.

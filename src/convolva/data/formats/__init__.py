@@ -1,45 +1,17 @@
-"""Label formats, recognised without a flag. A new one is a module with `find` and `read`, and a line in `FORMATS`."""
+"""Label formats, recognised without a flag."""
 
 from __future__ import annotations
 
 import os
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 
-from convolva.data.formats import (
-    accounting,
-    box_csv,
-    coco,
-    cvat,
-    deeplabcut,
-    idx,
-    label_csv,
-    label_studio,
-    labelme,
-    point_csv,
-    via,
-    voc,
-    yolo,
-)
+from convolva.data.formats import accounting
+from convolva.data.formats.catalogue import FORMATS, Format
 from convolva.data.formats.choosing import choose
 from convolva.data.formats.tree import Tree, Wanted
 from convolva.data.records import Dataset, Finding, LabelKind
 from convolva.errors import InputError
-
-
-@dataclass(frozen=True, slots=True)
-class Format:
-    name: str
-    find: Callable[[Tree], list[Path]]  # its label files, if there are any
-    read: Callable[[Tree, list[Path]], Dataset]
-
-
-# Class folders are not among them: they are what a folder is when it has no label files.
-FORMATS = tuple(
-    Format(module.NAME, module.find, module.read)
-    for module in (coco, yolo, voc, deeplabcut, box_csv, point_csv, cvat, label_studio, via, labelme, idx, label_csv)
-)
 
 
 def read_dataset(
@@ -53,18 +25,18 @@ def read_dataset(
     Where there is a choice, labels of this `kind` come first, and those that a model with these `names` can score.
     """
     tree = Tree(Path(path).expanduser(), Wanted(kind, label_column, names))
-    datasets: list[Dataset] = []
-    failures: dict[str, InputError] = {}
+    datasets: dict[Format, Dataset] = {}
+    failures: dict[Format, InputError] = {}
     for form in FORMATS:
         try:
             if files := form.find(tree):
-                datasets.append(form.read(tree, files))
+                datasets[form] = form.read(tree, files)
         except InputError as error:
-            failures[form.name] = error
+            failures[form] = error
     chosen = choose(tree, datasets, failures)
     findings = [Finding("format", f"not used: {failure}") for failure in dict.fromkeys(map(str, failures.values()))]
     findings += [Finding("format", f"not used: {error}", (str(file),)) for file, error in tree.problems.items()]
-    if others := [other for other in datasets if other is not chosen]:
+    if others := [other for other in datasets.values() if other is not chosen]:
         message = (
             f"{tree.source} also has labels as {' and '.join(other.format for other in others)}; the {chosen.format} "
             "labels are used. To use others, give their file or folder"

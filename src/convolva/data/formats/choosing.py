@@ -5,42 +5,26 @@ from __future__ import annotations
 from dataclasses import replace
 from pathlib import Path
 
-from convolva.data.formats import (
-    accounting,
-    box_csv,
-    class_folders,
-    coco,
-    cvat,
-    deeplabcut,
-    label_csv,
-    label_studio,
-    labelme,
-    point_csv,
-    via,
-    voc,
-    yolo,
-)
+from convolva.data.formats import accounting, class_folders, label_csv, labelme
+from convolva.data.formats.catalogue import Format
 from convolva.data.formats.tree import Tree
 from convolva.data.records import Dataset, Finding, LabelKind, some_of
 from convolva.errors import InputError
 
-_WITH_COLUMNS = {module.NAME for module in (box_csv, label_csv, cvat, label_studio, via)}
-_OF_SHAPES = {module.NAME for module in (coco, yolo, voc, deeplabcut, box_csv, point_csv, labelme)}  # and no classes
 
-
-def choose(tree: Tree, datasets: list[Dataset], failures: dict[str, InputError]) -> Dataset:
-    """`failures` are by the name of the format."""
+def choose(tree: Tree, found: dict[Format, Dataset], failures: dict[Format, InputError]) -> Dataset:
     kind, column, failure = tree.wanted.kind, tree.wanted.label_column, next(iter(failures.values()), None)
     if column:
-        if with_it := [dataset for dataset in datasets if dataset.format in _WITH_COLUMNS]:
+        if with_it := [dataset for form, dataset in found.items() if form.columns]:
             return _fullest(with_it, kind)
         raise failure or InputError(
             f"{tree.source}: no table both has a column {column!r} and names its labelled images. "
             "Call the column of their file names 'image'"
         )
+    datasets = list(found.values())
     read = [file for dataset in datasets for file in dataset.files.labels]
-    wants_folders = kind == "labels" and failures.keys() <= _OF_SHAPES and all(one.kind != kind for one in datasets)
-    if wants_folders and (folders := _classes_instead(tree, read)):
+    has_classes = any(form.classes for form in failures) or any(one.kind == "labels" for one in datasets)
+    if kind == "labels" and not has_classes and (folders := _classes_instead(tree, read)):
         return folders
     if not datasets:
         # Where label files are broken, the folders that their images happen to be in must not pass for classes.

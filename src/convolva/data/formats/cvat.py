@@ -14,8 +14,8 @@ from convolva.data.files import split_mentioned
 from convolva.data.formats import shapes
 from convolva.data.formats.collector import Collector
 from convolva.data.formats.columns import column_key, no_such_column
-from convolva.data.formats.drawn import Drawn, as_dataset, is_ignored, name_of, note_unused
-from convolva.data.formats.reading import clean, glimpse, read_bytes, valid
+from convolva.data.formats.drawn import Drawn, is_ignored, name_of, note_unused, read_exports
+from convolva.data.formats.reading import clean, glimpse, read_bytes
 from convolva.data.formats.tree import Tree
 from convolva.data.records import Box, Dataset, Instance, Keypoint
 from convolva.errors import InputError
@@ -29,20 +29,19 @@ def find(tree: Tree) -> list[Path]:
 
 
 def read(tree: Tree, files: list[Path]) -> Dataset:
-    collector = Collector(tree, NAME, files)
-    images = []
-    for file in files:
-        try:
-            root = ElementTree.fromstring(read_bytes(file).lstrip())
-        except (ElementTree.ParseError, LookupError) as error:
-            raise InputError(f"{file}: this is not valid XML ({error}); export it again") from error
-        if column := tree.wanted.label_column:
-            names = [one.get("name", "") for one in root.iter("attribute")]
-            if column_key(column) not in map(column_key, names):
-                raise no_such_column(file, column, dict.fromkeys(names))
-        with valid(file, NAME):
-            images += [_read_image(collector, file, image) for image in (*root.iterfind("image"), *_frames(root))]
-    return as_dataset(collector, [one for one in images if one])
+    return read_exports(Collector(tree, NAME, files), _read_file)
+
+
+def _read_file(collector: Collector, file: Path) -> list[Drawn]:
+    try:
+        root = ElementTree.fromstring(read_bytes(file).lstrip())
+    except (ElementTree.ParseError, LookupError) as error:
+        raise InputError(f"{file}: this is not valid XML ({error}); export it again") from error
+    if column := collector.tree.wanted.label_column:
+        names = [one.get("name", "") for one in root.iter("attribute")]
+        if column_key(column) not in map(column_key, names):
+            raise no_such_column(file, column, dict.fromkeys(names))
+    return [one for image in (*root.iterfind("image"), *_frames(root)) if (one := _read_image(collector, file, image))]
 
 
 def _frames(root: Element) -> list[Element]:

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from convolva.data.formats.collector import Collector, two_versions
 from convolva.data.formats.columns import IGNORE_COLUMNS, LABEL_COLUMNS, column_key, no_such_column, truth
-from convolva.data.formats.reading import clean
+from convolva.data.formats.reading import clean, valid
 from convolva.data.records import Box, Dataset, Instance, Keypoint, LabelKind, Mask, Sample, Split
 from convolva.errors import InputError
 
@@ -64,6 +64,15 @@ def note_unused(collector: Collector, image: Path, attribute: str) -> None:
         collector.tally(
             f"the attribute {attribute} is not used (--label-column takes classes from one)", "label", image
         )
+
+
+def read_exports(collector: Collector, read: Callable[[Collector, Path], Iterable[Drawn]]) -> Dataset:
+    """From label files that each hold many images."""
+    images: list[Drawn] = []
+    for file in list(collector.files):
+        with valid(file, collector.format):
+            images += read(collector, file)
+    return as_dataset(collector, images)
 
 
 def as_dataset(collector: Collector, images: Sequence[Drawn]) -> Dataset:

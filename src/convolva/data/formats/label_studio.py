@@ -14,9 +14,9 @@ from urllib.parse import parse_qs, unquote, urlsplit
 from convolva.data.files import is_image, split_named
 from convolva.data.formats.collector import Collector
 from convolva.data.formats.columns import column_key
-from convolva.data.formats.drawn import Drawn, as_dataset, chosen_field, name_of, note_unused
+from convolva.data.formats.drawn import Drawn, chosen_field, name_of, note_unused, read_exports
 from convolva.data.formats.label_studio_regions import add_regions, is_region
-from convolva.data.formats.reading import read_json, valid
+from convolva.data.formats.reading import read_json
 from convolva.data.formats.table import Table, find_tables, parse_table
 from convolva.data.formats.tree import Tree
 from convolva.data.records import Dataset
@@ -51,12 +51,7 @@ def find(tree: Tree) -> list[Path]:
 
 
 def read(tree: Tree, files: list[Path]) -> Dataset:
-    collector = Collector(tree, NAME, files)
-    images = []
-    for file in files:
-        with valid(file, NAME):
-            images += _read_annotations(collector, file, list(_annotations(tree, file)))
-    return as_dataset(collector, images)
+    return read_exports(Collector(tree, NAME, files), _read_file)
 
 
 def _annotations(tree: Tree, file: Path) -> Iterator[_Annotation]:
@@ -104,8 +99,8 @@ def _flat(record: Json) -> _Annotation:
     return _Annotation(record, results if own.get("annotationid") else None, (False, str(own.get("updatedat"))))
 
 
-def _read_annotations(collector: Collector, file: Path, annotations: list[_Annotation]) -> list[Drawn]:
-    by_image = defaultdict(list)
+def _read_file(collector: Collector, file: Path) -> list[Drawn]:
+    annotations, by_image = list(_annotations(collector.tree, file)), defaultdict(list)
     for one in annotations:
         if not (written := next(filter(None, map(_path, one.data.values())), None)):
             raise ValueError("a task names no image file")

@@ -11,8 +11,8 @@ from typing import Any
 from convolva.data.formats import shapes
 from convolva.data.formats.collector import Collector
 from convolva.data.formats.columns import IGNORE_COLUMNS, column_key
-from convolva.data.formats.drawn import Drawn, as_dataset, chosen_field, is_ignored, name_of, note_unused
-from convolva.data.formats.reading import read_json, valid
+from convolva.data.formats.drawn import Drawn, chosen_field, is_ignored, name_of, note_unused, read_exports
+from convolva.data.formats.reading import read_json
 from convolva.data.formats.table import Table, find_tables, parse_table
 from convolva.data.formats.tree import Tree
 from convolva.data.records import Box, Dataset, Instance, Keypoint
@@ -36,13 +36,7 @@ def find(tree: Tree) -> list[Path]:
 
 
 def read(tree: Tree, files: list[Path]) -> Dataset:
-    collector = Collector(tree, NAME, files)
-    images = []
-    for file in files:
-        with valid(file, NAME):
-            is_json = file.suffix.lower() == ".json"
-            images += _read_entries(collector, file, _from_json(file) if is_json else _from_table(tree, file))
-    return as_dataset(collector, images)
+    return read_exports(Collector(tree, NAME, files), _read_file)
 
 
 def _from_json(file: Path) -> list[Json]:
@@ -67,8 +61,9 @@ def _from_table(tree: Tree, file: Path) -> list[Json]:
     return list(entries.values())
 
 
-def _read_entries(collector: Collector, file: Path, entries: list[Json]) -> list[Drawn]:
+def _read_file(collector: Collector, file: Path) -> list[Drawn]:
     """The classes are in whichever attribute the user made for them: of the regions, or else of the files."""
+    entries = _from_json(file) if file.suffix.lower() == ".json" else _from_table(collector.tree, file)
     wanted, split = collector.tree.wanted, collector.tree.split_of(file)
     of_regions = [key for entry in entries for one in entry["regions"] for key in _filled(one.get("region_attributes"))]
     of_regions = [key for key in of_regions if column_key(key) not in IGNORE_COLUMNS]
