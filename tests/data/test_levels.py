@@ -217,6 +217,19 @@ def test_a_share_that_would_flatten_all_the_others_is_left_out_and_named():
     assert (store.resize.levels, len(store), kinds(store)) == ((0, 1023), 32, {"off-scale"})
 
 
+@pytest.mark.parametrize("having", [4, 8, 16])
+def test_soft_bright_artefacts_in_a_minority_of_each_class_leave_the_content_its_grey_levels(having):
+    rng = np.random.default_rng(0)
+    images = [np.tile(cells(rng), (4, 4)) for _ in range(40)]
+    for image in images[:having]:
+        image[:SIDE, :SIDE] += field(rng, 1, 1.5, 0, rng.uniform(20_000, 50_000))
+    store = stored(images)
+    black, white = store.resize.levels
+    assert not store.findings and 255 * 600 / (white - black) > 48 and white > 2 * np.max(images[having:])
+    # As the mark of a class, they are what there is to learn.
+    assert trained_on(images, "a" * having + "b" * (40 - having)).levels[1] > 20_000
+
+
 def test_a_range_that_flattens_the_background_under_bright_spots_is_named():
     rng = np.random.default_rng(0)
     images = [np.tile(cells(rng), (4, 4)) for _ in range(10)]

@@ -49,7 +49,7 @@ class Measured:
 def shared_levels(images: Sequence[Measured], eight_bit: int = 0) -> tuple[Levels, Exposures]:
     """The range of the images that belong together. `eight_bit` counts the other images that were looked at."""
     together = _on_one_scale([one for one in images if not one.bare] or images)
-    low, high = _usual_range(together, lambda values: (values.low, values.high))
+    low, high = _content_range(together)
     reach = REACH * (high - low) or math.inf
     usual = [one.values for one in together if low - reach <= one.values.low and one.values.high <= high + reach]
     low, high = min(one.low for one in usual), max(one.high for one in usual)
@@ -104,18 +104,31 @@ def _grey_levels(span: float, levels: Levels) -> int:
     return 1 + int(255 * span / (levels[1] - levels[0]))
 
 
-def _usual_range(images: Sequence[Measured], ends: Callable[[ValueRange], Levels]) -> Levels:
-    return -_usual_most(images, lambda values: -ends(values)[0]), _usual_most(images, lambda values: ends(values)[1])
+def _content_range(images: Sequence[Measured]) -> Levels:
+    """Where the images show a pattern, small spots that most images of every class lack are artefacts on it."""
+
+    def content(values: ValueRange) -> Levels:
+        return values.low, values.high
+
+    if 2 * sum(one.values.blank for one in images) >= len(images):
+        return _usual_range(images, content)
+    bulk, most = _usual_range(images, lambda values: values.bulk[::2]), _usual_range(images, content, 1 / 2)
+    return min(bulk[0], most[0]), max(bulk[1], most[1])
 
 
-def _usual_most(images: Sequence[Measured], figure: Callable[[ValueRange], float]) -> float:
-    """The highest figure that a real share of the images reach. One image is that only among fewer than four."""
+def _usual_range(images: Sequence[Measured], ends: Callable[[ValueRange], Levels], share: float = _USUAL) -> Levels:
+    low = -_usual_most(images, lambda values: -ends(values)[0], share)
+    return low, _usual_most(images, lambda values: ends(values)[1], share)
+
+
+def _usual_most(images: Sequence[Measured], figure: Callable[[ValueRange], float], share: float = _USUAL) -> float:
+    """The highest figure that this share of the images or of a class reach, and two at least if there are four."""
     figures: dict[str | None, list[float]] = defaultdict(list)
     for one in images:
         for name in (None, *one.classes):
             figures[name].append(figure(one.values))
     least = 2 if len(images) > 3 else 1
-    shares = ((some, max(least, math.ceil(_USUAL * len(some)))) for some in figures.values())
+    shares = ((some, max(least, math.ceil(share * len(some)))) for some in figures.values())
     return max(sorted(some)[-count] for some, count in shares if count <= len(some))
 
 
