@@ -42,6 +42,9 @@ EDITS = {
     "cropped to a corner": lambda image: cropped(image, 0.17, 0, 1, 0.83),
     "rotated with white corners": lambda image: image.rotate(-3, Image.Resampling.BICUBIC, True, fillcolor="white"),
     "darkened on its side": lambda image: ImageEnhance.Brightness(image.rotate(90, expand=True)).enhance(0.8),
+    "letterboxed": lambda image: ImageOps.pad(image.resize((240, 135)), (256, 256), color=(114, 114, 114)),
+    "padded on one side": lambda image: ImageOps.expand(image, (0, 0, image.width // 2, 0)),
+    "framed and darkened": lambda image: ImageOps.expand(ImageEnhance.Brightness(image).enhance(0.8), 40, "white"),
     "all at once": lambda image: hue_turned(ImageOps.mirror(image).rotate(3)).resize((200, 200)),
 }
 
@@ -91,6 +94,11 @@ def test_edits_are_joined_without_their_original(photos, tmp_path):
     assert found([*copies, *photos[1:]]) == [[0, 1, 2]]
 
 
+def test_an_edit_of_a_letterboxed_image_is_found_though_its_bars_are_tilted(photos, tmp_path):
+    boxed = [ImageOps.pad(Image.open(photo), (240, 240)) for photo in photos]
+    assert found(saved(tmp_path, [*boxed, boxed[2].rotate(5, Image.Resampling.BILINEAR)])) == [[2, 12]]
+
+
 def test_turned_under_another_label_it_is_another_example(photos, tmp_path):
     image = Image.open(photos[0])
     paths = [*photos, *saved(tmp_path, [image.rotate(180), EDITS["cropped"](Image.open(photos[1]))])]
@@ -138,6 +146,28 @@ def test_identical_parts_off_a_line_are_no_duplicates_and_their_class_is_scored(
     assert (drawn.val < 30).sum() == pytest.approx(6, abs=2) and not said(drawn, "duplicate")
     given = prepare(dataset(paths, labels, ["val"] * 10 + ["train"] * 32), SMALL)
     assert given.val.tolist() == given.flattering.tolist() == list(range(10))
+
+
+def test_nor_are_they_a_leak_where_flaws_break_them_into_small_families(tmp_path):
+    rng, parts = np.random.default_rng(0), []
+    for index in range(30):
+        part = Image.fromarray(scene(50, 200, 200))
+        ImageDraw.Draw(part).circle((50 + 20 * (index // 5), 100), 4, "black")
+        placed = part.rotate(rng.uniform(-4, 4), Image.Resampling.BICUBIC, translate=(index % 5 * 2, 0))
+        parts.append(cropped(placed, 0.1, 0.1, 0.9, 0.9))
+    paths = saved(tmp_path, [*parts, *(scene(seed, 160, 160) for seed in range(40))])
+    given = prepare(dataset(paths, splits=["val", "train"] * 35), SMALL)
+    assert not said(given, "leak") and given.flattering.tolist() == list(range(0, 30, 2))
+
+
+def test_features_keep_second_shots_on_one_side(tmp_path):
+    rng, paths = np.random.default_rng(0), saved(tmp_path, [scene(seed, 96, 96) for seed in range(60)])
+    features = rng.normal(size=(20, 64)).repeat(3, 0) + rng.normal(0, 0.3, (60, 64))
+    paths.insert(0, tmp_path / "missing.jpg")  # rows are places in the store
+    drawn = prepare(dataset(paths), SMALL, 0.2, describe=lambda store: features)
+    assert len(drawn.val) == 12 and len(set(drawn.val // 3)) == 4
+    given = prepare(dataset(paths, splits=["train"] * 47 + ["test"] * 14), SMALL, 0, describe=lambda store: features)
+    assert given.flattering.tolist() == [46, 47]
 
 
 def test_each_clip_stays_on_one_side(tmp_path):

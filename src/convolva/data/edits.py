@@ -1,4 +1,4 @@
-"""Which similar images are edited duplicates: cropped, rotated, brightened or recoloured, and otherwise the same.
+"""Which similar images are edited duplicates: cropped, padded, rotated or recoloured, and otherwise the same.
 
 Both are read again. One warp and one change of colours must explain their difference everywhere, and they must share
 more than an outline, because any two discs pass that test.
@@ -37,27 +37,33 @@ def with_edited(prints: Fingerprints, duplicates: np.ndarray, matches: Matches) 
     tried = [row for row, pair in enumerate(matches.pairs.tolist()) if linked.join(*pair)]
     tried.sort(key=lambda row: linked.first(matches.pairs[row, 0]))
     close_up = lru_cache(256)(partial(_close_up, prints))
-    verdicts = in_threads(lambda row: _is_edit(prints, close_up, matches.pairs[row], matches.warps[row]), tried)
+    verdicts = in_threads(lambda row: _is_edit(prints, close_up, matches, row), tried)
     edits = [matches.pairs[row].tolist() for row, verdict in zip(tried, verdicts, strict=True) if verdict]
     families = joined(len(duplicates), [*enumerate(duplicates.tolist()), *edits])
-    # So many are no copies, but parts off a production line, which may be a whole class. They remain similar images.
-    sizes = np.bincount(families[np.unique(duplicates)])
-    return np.where(sizes[families] > np.clip(_LARGEST_SHARE * sizes.sum(), *_LARGEST_FAMILY), duplicates, families)
+    # So many that look alike are no copies, but parts off a production line, which may be a whole class. Small flaws
+    # break those into several families, so all the edits among one set of similar images count together.
+    sets = linked.firsts()[duplicates]
+    sizes = np.bincount(sets[np.unique(np.array(edits, np.intp))], minlength=len(sets))
+    most = np.clip(_LARGEST_SHARE * len(np.unique(duplicates)), *_LARGEST_FAMILY)
+    return np.where(sizes[sets] > most, duplicates, families)
 
 
-def _close_up(prints: Fingerprints, index: int, side: int) -> np.ndarray:
+def _close_up(prints: Fingerprints, index: int, side: int, part: tuple[float, ...]) -> np.ndarray:
     """Red, green and blue planes."""
-    decoded = prints.decoded(index, side // 2, side // 2)
-    return np.asarray(decoded.resized(side, side).convert("RGB")).transpose(2, 0, 1).copy()
+    width, height = (round(side / (end - start)) for start, end in (part[::2], part[1::2]))
+    left, top = min(round(part[0] * width), width - side), min(round(part[1] * height), height - side)
+    image = (
+        prints.decoded(index, width // 2, height // 2).resized(width, height).crop((left, top, left + side, top + side))
+    )
+    return np.asarray(image.convert("RGB")).transpose(2, 0, 1).copy()
 
 
-def _is_edit(
-    prints: Fingerprints, close_up: Callable[[int, int], np.ndarray], pair: np.ndarray, warp: np.ndarray
-) -> bool:
+def _is_edit(prints: Fingerprints, close_up: Callable[..., np.ndarray], matches: Matches, row: int) -> bool:
+    pair, parts, warp = matches.pairs[row], matches.parts[row], matches.warps[row]
     smallest = int(prints.sizes[pair].min())
     side = int(np.clip(smallest // 32 * 16, 32, _CLOSE_UP))
     try:
-        a, b = (close_up(index, side).astype(np.float32) for index in pair.tolist())
+        a, b = (close_up(one, side, tuple(part)).astype(np.float32) for one, part in zip(pair, parts, strict=True))
     except UnreadableImage:
         return False
     first, second = (texture(_grey(one)[None], min(side, _CLOSE_UP // 2)) for one in (a, b))

@@ -51,6 +51,12 @@ def nearest(
     return best // each, best % each, cosines
 
 
+def once_each(pairs: np.ndarray, costs: np.ndarray) -> np.ndarray:
+    """The rows by rising cost, without those whose pair has come before, whichever way round."""
+    order = np.argsort(costs, kind="stable")
+    return order[np.sort(np.unique(np.sort(pairs[order], 1) @ (1 << 32, 1), return_index=True)[1])]
+
+
 def _leaves(points: np.ndarray, members: np.ndarray, rng: np.random.Generator) -> Iterator[np.ndarray]:
     if len(members) <= _LEAF:
         yield np.sort(members)

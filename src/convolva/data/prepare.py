@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from itertools import compress
 
@@ -9,16 +10,19 @@ import numpy as np
 from threadpoolctl import threadpool_limits
 
 from convolva.data.checks import check_classes, check_duplicates
-from convolva.data.duplicates import find_duplicates
+from convolva.data.duplicates import TINY, find_duplicates
 from convolva.data.edits import with_edited
 from convolva.data.files import split_named
 from convolva.data.records import Dataset, Finding
 from convolva.data.resize import Resize
+from convolva.data.second_shots import find_second_shots
 from convolva.data.similarity import find_similar
 from convolva.data.splits import Relations, Splits, assign_splits, find_flattering, find_leaks, given_sides
 from convolva.data.statistics import statistics_of
 from convolva.data.store import Advance, Store, decode
 from convolva.errors import InputError
+
+Describe = Callable[[Store], np.ndarray]  # a pretrained network's features of each image: images x width
 
 _CHECK_SIZE = 32  # `inspect` keeps no images; it needs them only large enough for their thumbnails
 
@@ -52,14 +56,18 @@ def prepare(
     advance: Advance | None = None,
     settled: str | None = None,
     as_in_format_1: bool = False,
+    describe: Describe | None = None,
 ) -> Prepared:
     """Decode, check and split. Without a validation split, `val` of the training images (a fifth) become one.
 
     A run that resumes keeps its splits: those that its checkpoint has `settled`, or those that format 1 implies.
+    `describe` is called once, before the split is drawn, and lets second shots of one subject count as similar images.
     """
     store = decode(dataset.samples, resize, advance)
     unedited = find_duplicates(store.fingerprints)
     duplicates, similar = _relatives(store, unedited)
+    if describe:
+        similar = _with_second_shots(store, describe(store), Relations(duplicates, duplicates, similar))
     if as_in_format_1:
         settled = assign_splits(store.samples, unedited, val, group, seed).to_text(len(store))
     elif settled and len(settled) != len(store):  # other images, for which the checkpoint is going to be refused
@@ -132,3 +140,14 @@ def _relatives(store: Store, unedited: np.ndarray) -> tuple[np.ndarray, np.ndarr
     mixed = {family for family, own in zip(families.tolist(), labels, strict=True) if own != labels[family]}
     among = np.isin(families, list(mixed))
     return np.where(among & (len(mixed) > 2 and among.mean() > 0.1), unedited, families), matches.pairs
+
+
+def _with_second_shots(store: Store, features: np.ndarray, known: Relations) -> np.ndarray:
+    """The pairs that features add come last, so a split gives them up first. Tiny images are all too much alike."""
+    firsts = (known.duplicates == np.arange(len(store))) & (store.fingerprints.sizes.min(1) > TINY)
+    rows = np.flatnonzero(firsts)
+    if len(rows) < 2:
+        return known.similar
+    with threadpool_limits(1, "blas"):
+        pairs = find_second_shots(features[rows], [one.labels for one in store.samples_at(rows)], known.groups()[rows])
+    return np.concatenate([known.similar, rows[pairs]])

@@ -1,6 +1,7 @@
 """Which images show one thing from one viewpoint: edited copies, repeated exposures, neighbouring video frames.
 
-1. Each image's coarse layout looks for its nearest, among all the others flipped, turned, zoomed and tilted.
+1. Each image's coarse layout looks for its nearest, among all the others flipped, turned, zoomed and tilted. One with
+   bars takes part twice: whole, and as the picture between them.
 2. Each such pair is registered, from coarse to fine, for as long as its textures correlate.
 3. The pair must stand out. Under a fixed camera, or among digits, everything correlates, and that flatters no score.
 """
@@ -16,12 +17,14 @@ from pathlib import Path
 import numpy as np
 
 from convolva.data.alignment import align, directions, fineness, texture, warped, window
+from convolva.data.bars import pictures_in
 from convolva.data.duplicates import TINY, joined
 from convolva.data.miniatures import SIDE
-from convolva.data.neighbours import nearest
+from convolva.data.neighbours import nearest, once_each
 from convolva.data.store import Store
 from convolva.host.threads import in_threads
 
+_WHOLE = 0.0, 0.0, 1.0, 1.0  # as a part of an image: left, top, right and bottom
 _COARSE = 16  # cells a side
 _LAYOUT, _DIMENSIONS = 12, 48  # cells a side, and the principal components of them that are kept
 # Registration reaches about half as far as these, so crops up to a fifth and rotations up to 15 degrees are covered.
@@ -44,7 +47,8 @@ class Matches:
     """Pairs of similar images, the most similar first."""
 
     pairs: np.ndarray  # indices into the store
-    warps: np.ndarray  # from the first of each to the second
+    parts: np.ndarray  # of both images of each pair, that match
+    warps: np.ndarray  # from the first part to the second
 
 
 def find_similar(store: Store, duplicates: np.ndarray) -> Matches:
@@ -52,37 +56,47 @@ def find_similar(store: Store, duplicates: np.ndarray) -> Matches:
     is_file = np.array([isinstance(sample.image, Path) for sample in store.samples])
     files = np.flatnonzero(is_file & (duplicates == np.arange(len(store))))
     if len(files) < 2:
-        return Matches(np.zeros((0, 2), np.intp), np.zeros((0, 3, 3), np.float32))
-    search = _Search(store, files)
+        return Matches(np.zeros((0, 2), np.intp), np.zeros((0, 2, 4)), np.zeros((0, 3, 3), np.float32))
+    files, parts = _with_pictures(store, files)
+    search = _Search(store, files, parts)
     pairs, warps, correlations = search.matches(*search.neighbours)
     # The matches at hand may hide others: the rest of a video clip, or its frames in another split.
     splits = np.unique([sample.split or "train" for sample in store.samples_at(files)], return_inverse=True)[1]
-    latest = pairs
+    latest, wholes = pairs, np.unique(files, return_inverse=True)[1].tolist()
     for _ in range(_ROUNDS):
         if not len(latest):
             break
-        linked = joined(len(files), pairs.tolist())
+        linked = joined(len(files), [*enumerate(wholes), *pairs.tolist()])
         asking = np.isin(linked, linked[latest])
         more = search.matches(*nearest(search.layouts, 1, asking, linked + len(files) * splits))
         latest = more[0][np.not_equal(*linked[more[0].T])]
         pairs, warps, correlations = map(np.concatenate, zip((pairs, warps, correlations), more, strict=True))
-    order = _once_each(pairs, -correlations)
-    pairs, warps = files[pairs[order]], warps[order]
+    order = once_each(files[pairs], -correlations)
+    pairs, parts, warps = files[pairs[order]], parts[pairs[order]], warps[order]
     # Flipped or turned under another label, as arrows are, an image is another example.
     upright = (warps[:, [0, 1], [0, 1]] > 0.5).all(1)
     kept = upright | np.array([set(a.labels) == set(b.labels) for a, b in map(store.samples_at, pairs)], bool)
-    return Matches(pairs[kept], warps[kept])
+    return Matches(pairs[kept], parts[kept], warps[kept])
+
+
+def _with_pictures(store: Store, files: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """`files`, and then those with bars once more; and the part of each that is looked at."""
+    found = in_threads(lambda some: pictures_in(store.miniatures(some)), _chunks(files, SIDE))
+    barred, pictures = map(np.concatenate, zip(*found, strict=True))
+    return np.concatenate([files, files[barred]]), np.concatenate([np.tile(_WHOLE, (len(files), 1)), pictures])
 
 
 class _Search:
     """Its indices are places in `files`."""
 
-    def __init__(self, store: Store, files: np.ndarray) -> None:
-        self._store, self._files, everyone = store, files, np.arange(len(files))
+    def __init__(self, store: Store, files: np.ndarray, parts: np.ndarray) -> None:
+        self._store, self._files, self._parts, everyone = store, files, parts, np.arange(len(files))
+        self._cut = (parts != _WHOLE).any(1)
         self._coarse = np.concatenate([*in_threads(partial(self._texture, side=_COARSE), _chunks(everyone, SIDE))])
         self._tiny = store.fingerprints.sizes[files].min(1) <= TINY
         self.layouts = _layouts(self._coarse)
-        self.neighbours = nearest(self.layouts, min(_CROWD, len(files) - 1), np.ones(len(files), bool))
+        kin = files if self._cut.any() else None
+        self.neighbours = nearest(self.layouts, min(_CROWD, len(files) - 1), np.ones(len(files), bool), kin)
         self._crowd = 1 - self.neighbours[2][:, -1].clip(0)
 
     def matches(
@@ -93,7 +107,7 @@ class _Search:
         pairs, distances = np.stack([first, others[first, rank]], 1), 1 - cosines[first, rank]
         warps, promise = _views()[views[first, rank]], np.take(_PROMISE, rank, mode="clip")
         apart, tiny = _STANDS_OUT * distances < self._crowd[pairs].min(1), self._tiny[pairs].any(1)
-        tried = _once_each(pairs, rank + distances)
+        tried = once_each(pairs, rank + distances)
         tried = tried[(apart | ~tiny)[tried]]
         pairs, apart, tiny = pairs[tried], apart[tried], tiny[tried]
         warps, correlations = self._registered(pairs, warps[tried], promise[tried])
@@ -145,7 +159,17 @@ class _Search:
         return directions(self._texture(np.random.default_rng(0).permutation(len(self._files))[:_RIVALS], SIDE))
 
     def _texture(self, indices: np.ndarray, side: int) -> np.ndarray:
-        return texture(self._store.miniatures(self._files[indices]), side)
+        images = self._store.miniatures(self._files[indices]).astype(np.float32)
+        if (cut := self._cut[indices]).any():
+            images[cut] = warped(images[cut], _onto(self._parts[indices[cut]]), SIDE)
+        return texture(images, side)
+
+
+def _onto(parts: np.ndarray) -> np.ndarray:
+    """The warps from a whole image to these parts of one."""
+    warps = np.tile(np.eye(3, dtype=np.float32), (len(parts), 1, 1))
+    warps[:, [0, 1], [0, 1]], warps[:, :2, 2] = parts[:, 2:] - parts[:, :2], parts[:, 2:] + parts[:, :2] - 1
+    return warps
 
 
 @cache
@@ -169,12 +193,6 @@ def _layouts(coarse: np.ndarray) -> np.ndarray:
     layouts = np.tensordot(flat, viewing @ (axes / (spreads + spreads.mean() + 1) ** 0.25), 1)
     layouts /= np.sqrt(np.vecdot(layouts, layouts))[..., None] + 1e-6
     return layouts
-
-
-def _once_each(pairs: np.ndarray, costs: np.ndarray) -> np.ndarray:
-    """The rows by rising cost, without those whose pair has come before, whichever way round."""
-    order = np.argsort(costs, kind="stable")
-    return order[np.sort(np.unique(np.sort(pairs[order], 1) @ (1 << 32, 1), return_index=True)[1])]
 
 
 def _chunks(indices: np.ndarray, side: int) -> Iterator[np.ndarray]:
