@@ -103,6 +103,7 @@ def classes_as(images):
     return {
         "label CSV": {"export.csv": table(("file", "class"), *images.items())},
         "label CSV, one-hot": {"labels.csv": table(("file", *names), *ticks)},
+        "label list": {"labels.txt": "".join(f"{image} {name}\n" for image, name in images.items())},
         "LabelMe": labelme(nothing, {image: {one: one == name for one in names} for image, name in images.items()}),
         "CVAT": cvat({image: [f"<tag label={quoteattr(name)}/>"] for image, name in images.items()}),
         **{f"Label Studio, {form}": label_studio(choices, form) for form in ("json", "json-min", "csv")},

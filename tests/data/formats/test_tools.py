@@ -269,3 +269,19 @@ def test_numbers_as_a_spreadsheet_saves_them(read):
         "0008.jpg": ("1",),
         "0009.jpg": ("2",),
     }
+
+
+@pytest.mark.parametrize("folder", ["images", "my photos"])
+def test_label_studios_yolo_export_beside_the_users_own_images(tmp_path, folder):
+    lay_out(tmp_path / folder, "a.jpg", "my cat (1).jpg", "b c.png", "empty.jpg", "never uploaded.jpg")
+    write(tmp_path / "classes.txt", "cat\n")
+    write(tmp_path / "labels/0a1b2c3d-empty.txt", "")
+    for name in ("5d9e7849-a", "ffff0000-a", "17c0ffee-my_cat_1", "9b1e44d0__b%20c"):
+        write(tmp_path / f"labels/{name}.txt", "0 0.5 0.5 0.5 0.5\n")
+    dataset = read_dataset(tmp_path)
+    boxes = {name: [("cat", 20, 15, 60, 45)] for name in ("a.jpg", "my cat (1).jpg", "b c.png")} | {"empty.jpg": []}
+    assert {name: corners(sample) for name, sample in by_name(dataset).items()} == boxes
+    assert "left out" in said(dataset, "unlabelled") and not dataset.files.unused
+    write(tmp_path / "labels/ffff0000-a.txt", "0 0.5 0.5 0.2 0.2\n")
+    with pytest.raises(InputError, match=r"5d9e7849-a\.txt and .*ffff0000-a\.txt"):
+        read_dataset(tmp_path)

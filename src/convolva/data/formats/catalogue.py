@@ -13,6 +13,7 @@ from convolva.data.formats import (
     deeplabcut,
     idx,
     label_csv,
+    label_lists,
     label_studio,
     labelme,
     point_csv,
@@ -47,4 +48,5 @@ FORMATS = (
     Format(labelme.NAME, labelme.find, labelme.read),
     Format(idx.NAME, idx.find, idx.read, classes=True),
     Format(label_csv.NAME, label_csv.find, label_csv.read, columns=True, classes=True),
+    Format(label_lists.NAME, label_lists.find, label_lists.read, columns=True, classes=True),
 )

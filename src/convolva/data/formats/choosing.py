@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 from pathlib import Path
 
-from convolva.data.formats import accounting, class_folders, label_csv, labelme
+from convolva.data.formats import accounting, class_folders, label_csv, label_lists, labelme
 from convolva.data.formats.catalogue import Format
 from convolva.data.formats.tree import Tree
 from convolva.data.records import Dataset, Finding, LabelKind, some_of
@@ -64,7 +64,7 @@ def _classes_instead(tree: Tree, read: list[Path]) -> Dataset | None:
 
 def _rival_folders(tree: Tree, chosen: Dataset, read: list[Path]) -> Dataset | None:
     """Class folders, where the label files are about a few of their images, or may be about something else."""
-    few, table = 2 * len(chosen.samples) < len(tree.images), chosen.format == label_csv.NAME
+    few, table = 2 * len(chosen.samples) < len(tree.images), chosen.format in (label_csv.NAME, label_lists.NAME)
     if not tree.is_folder or not (few or table) or not (folders := _classes_instead(tree, read)):
         return None
     if len(folders.samples) > 2 * len(chosen.samples) and set(chosen.names) <= set(folders.names):

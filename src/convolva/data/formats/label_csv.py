@@ -57,8 +57,12 @@ def find(tree: Tree) -> list[Path]:
 
 
 def read(tree: Tree, files: list[Path]) -> Dataset:
-    collector = Collector(tree, NAME, files)
-    sources = [(table, _required_columns(table, tree.wanted.label_column)) for table in tables(tree, files)]
+    return read_tables(Collector(tree, NAME, files), tables(tree, files))
+
+
+def read_tables(collector: Collector, found: list[Table]) -> Dataset:
+    tree = collector.tree
+    sources = [(table, _required_columns(table, tree.wanted.label_column)) for table in found]
     divide = _divider(collector, [(table, columns[0]) for table, columns in sources if len(columns) == 1])
     images: dict[tuple[Path, Split | None], list[Sample]] = defaultdict(list)
     versions: dict[tuple[Path, Split | None], dict[Path, set[str]]] = defaultdict(lambda: defaultdict(set))

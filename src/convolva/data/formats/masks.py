@@ -11,10 +11,9 @@ from pathlib import Path
 
 import numpy as np
 
-from convolva.data.formats.tree import shared_start
+from convolva.data.formats.tree import MASK_HINT, shared_start
 from convolva.data.images import UnreadableImage, read_image
 
-_HINT = re.compile(r"mask|annot|ground.?truth|trimap|gtfine|label(s|ids)|segment|(?<![a-z])(gt|segs?)(?![a-z])")
 _LOSSY = (".jpg", ".jpeg", ".jpe", ".jfif", ".heic", ".heif", ".avif")
 _SAMPLED = 5  # images of each group
 _LEAST = 0.1  # the share of the images that a group needs, where its name gives no hint
@@ -39,14 +38,16 @@ class _Look:
 
 def find_masks(images: Sequence[Path], root: Path) -> Masks:
     groups = {key: group for key, group in _groups(images, root).items() if len(group) < len(images)}
-    groups = {key: group for key, group in groups.items() if _HINT.search(key[1]) or len(group) >= _LEAST * len(images)}
+    groups = {
+        key: group for key, group in groups.items() if MASK_HINT.search(key[1]) or len(group) >= _LEAST * len(images)
+    }
     namesakes = defaultdict(list)
     for image in images if groups else ():
         for core in _cores(image):
             namesakes[core].append(image)
     certain, likely, look = set[Path](), set[Path](), cache(_look)
     for (place, word, _), group in groups.items():
-        hinted, pairs = bool(_HINT.search(word)), _paired(group, namesakes)
+        hinted, pairs = bool(MASK_HINT.search(word)), _paired(group, namesakes)
         # One flat image in two is enough to go on, and spares ordinary data the decoding of more.
         if not any((one := look(mask)) and one.flat for mask, _ in pairs[:2]):
             continue

@@ -1,26 +1,31 @@
-"""Files that say which images are in which split: `train.txt`, VOC's `ImageSets`, or a table of `file,split`."""
+"""Files that say which images are in which split: `train.txt`, VOC's `ImageSets`, or one list of `file split`."""
 
 from __future__ import annotations
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from convolva.data.files import split_mentioned, split_named
-from convolva.data.formats.reading import glimpse, read_text
+from convolva.data.formats.image_lists import ImageList, is_table, locate, names_in, read_list
+from convolva.data.formats.reading import glimpse, read_json
 from convolva.data.formats.table import Table, first_rows, parse_table
 from convolva.data.formats.tree import Tree, others_than, shared_start
 from convolva.data.records import Finding, Sample, Split, counted, some_of
 from convolva.errors import InputError
 
-_LAST_WORD = re.compile(r"(.+?)[\s,;]+([^\s,;]+)")
+# What the numbers mean in the lists of these names: CUB-200's and CelebA's. Elsewhere they could be folds.
+_CODES: dict[str, dict[str, Split]] = {
+    "train_test_split": {"1": "train", "0": "test"},
+    "list_eval_partition": {"0": "train", "1": "val", "2": "test"},
+}
 _USUAL_WORDS = re.compile(
     r"train(ing)?|val(id(ation)?)?|test(ing)?|list|im(a?g)e?|file|name|id|set|split|data|s\b|[\W\d_]"
 )
 
-Locate = Callable[[str, Path], Sample | None]
+Samples = Mapping[Path | None, Sample]  # by their images
 
 
 @dataclass(frozen=True)
@@ -34,20 +39,41 @@ class Listed:
 class _List:
     file: Path
     entries: Sequence[tuple[str, Sample | None, Split]]  # each name as it is written, and its image
+    index: Path | None = None  # that says which image each of its numbers is
 
     @property
     def found(self) -> list[tuple[Sample, Split]]:
         return [(sample, split) for _, sample, split in self.entries if sample]
 
 
-def names_in(text: str) -> list[str]:
-    return [name for line in text.splitlines() if (name := line.strip(" \t\"',;"))]
+def is_called_split(file: Path) -> bool:
+    """`test.txt` and `test_list.txt` are; `test_errors.txt` is not."""
+    return bool(split_mentioned(file.stem)) and not _other_words(file)
+
+
+def in_image_sets(file: Path) -> bool:
+    return file.parent.parent.name.lower() == "imagesets"
+
+
+def is_called_labels(file: Path) -> bool:
+    return bool(re.search("label|list_attr", file.stem.lower()))
 
 
 def follow(tree: Tree, samples: list[Sample], read: Collection[Path], aliases: Mapping[str, Path]) -> Listed:
     """The samples in the splits that the lists give them. Lists do not overrule a validation split that they have."""
-    files = others_than(read, _candidates(tree)) if tree.is_folder else []
-    lists = _read_lists(tree, files, samples, aliases) if files else []
+    if not tree.is_folder:
+        return Listed(samples)
+    by_image: Samples = {sample.image: sample for sample in samples if isinstance(sample.image, Path)}
+    classes = any(sample.labels for sample in samples)
+    found = (_read(tree, file, by_image, aliases, classes) for file in others_than(read, _candidates(tree)))
+    lists = [one for one in found if one]
+    listed = _apply(lists, samples)
+    indices = [one.index for one in lists if one.index and one.file in listed.files]
+    repeats = _repeats(tree, others_than([*read, *listed.files], tree.ending(".txt")), by_image) if classes else []
+    return replace(listed, files=[*listed.files, *indices, *repeats])
+
+
+def _apply(lists: Sequence[_List], samples: list[Sample]) -> Listed:
     if _are_folds(lists):
         names = [one.file for one in lists]
         message = f"{some_of(names)} are several ways to split the same images, so none is used; keep the lists of one"
@@ -84,70 +110,98 @@ def _are_folds(lists: Sequence[_List]) -> bool:
 
 def _candidates(tree: Tree) -> list[Path]:
     """VOC also has lists for its other challenges, and for each class."""
-    files = [file for file in tree.surroundings if file.suffix.lower() in (".txt", ".lst", ".csv", ".tsv")]
-    files = [file for file in files if file.parent.parent.name.lower() != "imagesets" or _is_main(file)]
+    files = [file for file in tree.surroundings if file.suffix.lower() in (".txt", ".lst", ".csv", ".tsv", ".json")]
+    files = [file for file in files if file.suffix.lower() != ".json" or split_named(file.stem)]
+    files = [file for file in files if not in_image_sets(file) or _is_main(file)]
     exact = {file.parent for file in files if split_named(file.stem)}
     named = [file for file in files if split_mentioned(file.stem) and file.parent not in exact]
-    # `test_list.txt` is a split, and so is `pets_test.txt` beside `pets_train.txt`. `test_errors.txt` is not.
+    # `pets_test.txt` is a split beside `pets_train.txt`.
     others = Counter((file.parent, _other_words(file)) for file in named)
-    lists = {file for file in named if not (words := _other_words(file)) or others[file.parent, words] > 1}
-    return [file for file in files if _is_table(file) or split_named(file.stem) or file in lists]
+    lists = {file for file in named if is_called_split(file) or others[file.parent, _other_words(file)] > 1}
+    lists |= {file for file in files if re.search("split|partition", file.stem.lower())} - set(named)
+    return [file for file in files if is_table(file) or split_named(file.stem) or file in lists]
 
 
 def _other_words(file: Path) -> str:
     return _USUAL_WORDS.sub("", file.stem.lower())
 
 
-def _read_lists(tree: Tree, files: list[Path], samples: list[Sample], aliases: Mapping[str, Path]) -> list[_List]:
-    by_image = {sample.image: sample for sample in samples if isinstance(sample.image, Path)}
+def _read(tree: Tree, file: Path, samples: Samples, aliases: Mapping[str, Path], classes: bool) -> _List | None:
+    """`classes` is whether the samples have classes, and not boxes or keypoints."""
+    split = split_mentioned(file.stem)
+    if file.suffix.lower() == ".json":
+        return _from_json(tree, file, samples, split) if split and classes else None
+    if from_table := _from_table(tree, file, samples, aliases, classes):
+        return from_table
+    if not split and is_table(file) and file.stem.lower() not in _CODES:
+        return None
+    if lines := read_list(tree, file, aliases):
+        return _of_one_split(lines, samples, split, classes) if split else _of_all_splits(lines, samples)
+    return (
+        _List(file, [])
+        if split_named(file.stem) and not names_in(glimpse(file).decode("utf-8-sig", "ignore"))
+        else None
+    )
 
-    def locate(written: str, file: Path) -> Sample | None:
-        try:
-            image = tree.locate(written, file) or aliases.get(written.removesuffix(".xml"))
-        except InputError:  # it could be either of two
-            return None
-        return by_image.get(image) if image else None
 
-    classes = any(sample.labels for sample in samples)
-    lists = (_from_table(tree, file, locate, classes) or _from_lines(tree, file, locate) for file in files)
-    return [one for one in lists if one]
-
-
-def _from_table(tree: Tree, file: Path, locate: Locate, classes: bool) -> _List | None:
+def _from_table(tree: Tree, file: Path, samples: Samples, aliases: Mapping[str, Path], classes: bool) -> _List | None:
     """Beside classes, a table with further columns may be what really has the labels."""
     try:
-        start = tree.parsed(first_rows, file) if _is_table(file) else None
+        start = tree.parsed(first_rows, file) if is_table(file) else None
     except InputError:
         return None
     if not start or start.image_column is None or start.split_column is None or (classes and _has_more(start)):
         return None
     records = tree.parsed(parse_table, file).records(tree)
-    one = _List(file, [(written, locate(written, file), split) for written, split, _ in records if split])
+    one = _List(
+        file,
+        [(written, samples.get(locate(tree, written, file, aliases)), split) for written, split, _ in records if split],
+    )
     return one if one.found else None
 
 
-def _from_lines(tree: Tree, file: Path, locate: Locate) -> _List | None:
-    """A name on each line. Its class may follow, as a word or a number."""
-    split = split_mentioned(file.stem)
-    if not split or tree.namesakes(file.stem):
+def _from_json(tree: Tree, file: Path, samples: Samples, split: Split) -> _List | None:
+    """Food-101's: the images of each class. Whatever else it says may be labels that are not read."""
+    if not re.match(rb'[^{]{0,8}\{\s*"[^"]+"\s*:\s*\[\s*"', glimpse(file)):
         return None
-
-    def entry(line: str) -> tuple[Sample | None, str]:
-        if (sample := locate(line, file)) or not (match := _LAST_WORD.fullmatch(line)):
-            return sample, ""
-        return locate(match[1], file), match[2]
-
-    start = names_in(glimpse(file).decode("utf-8-sig", "ignore"))
-    if not any(entry(line)[0] for line in start):
-        return _List(file, []) if split_named(file.stem) and not start else None
-    lines = names_in(read_text(file))
-    entries = list(map(entry, lines))
-    pairs = {(sample.labels, word) for sample, word in entries if sample and word}
-    if not len(pairs) == len({labels for labels, _ in pairs if labels}) == len({word for _, word in pairs}):
+    try:
+        pairs = [(name, written) for name, some in read_json(file).items() for written in some]
+        found = [(name, written, samples.get(locate(tree, written, file))) for name, written in pairs]
+    except (InputError, TypeError, AttributeError):
         return None
-    header = _is_table(file) and not entries[0][0]
-    one = _List(file, [(line, sample, split) for line, (sample, _) in zip(lines, entries, strict=True)][header:])
-    return one if split_named(file.stem) or 2 * len(one.found) >= len(lines) else None
+    one = _List(file, [(written, sample, split) for _, written, sample in found])
+    return one if one.found and all(sample.labels == (name,) for name, _, sample in found if sample) else None
+
+
+def _of_one_split(lines: ImageList, samples: Samples, split: Split, classes: bool) -> _List | None:
+    """A name may be followed by its class. Beside boxes, `cat_train.txt` would then be about that class alone."""
+    one = _List(lines.file, [(line.written, samples.get(line.image), split) for line in lines.lines], lines.index)
+    exact = split_named(lines.file.stem)
+    if not one.found or not ((exact and not classes) or _repeats_classes(lines, samples)):
+        return None
+    return one if exact or 2 * len(one.found) >= len(one.entries) else None
+
+
+def _of_all_splits(lines: ImageList, samples: Samples) -> _List | None:
+    codes, entries = _CODES.get(lines.file.stem.lower(), {}), []
+    for line in lines.lines:
+        if not (split := codes.get(word := " ".join(line.words)) or split_named(word)):
+            return None
+        entries.append((line.written, samples.get(line.image), split))
+    one = _List(lines.file, entries, lines.index)
+    return one if one.found else None
+
+
+def _repeats(tree: Tree, files: Iterable[Path], samples: Samples) -> list[Path]:
+    """Lists of labels that say no more than is known, as CUB-200's do beside its class folders."""
+    lists = filter(None, (read_list(tree, file) for file in files if is_called_labels(file)))
+    return [file for one in lists if one.lines[0].words and _repeats_classes(one, samples) for file in one.files]
+
+
+def _repeats_classes(lines: ImageList, samples: Samples) -> bool:
+    """Whether what follows the names, if anything does, is the samples' classes: as words, or as numbers."""
+    pairs = {(samples[line.image].labels, line.words) for line in lines.lines if line.words and line.image in samples}
+    return len(pairs) == len({labels for labels, _ in pairs if labels}) == len({words for _, words in pairs})
 
 
 def _findings(lists: Sequence[_List], unlisted: Sequence[str]) -> Iterable[Finding]:
@@ -172,10 +226,6 @@ def _has_more(table: Table) -> bool:
     return any(
         name for column, name in enumerate(table.header) if column not in (table.image_column, table.split_column)
     )
-
-
-def _is_table(file: Path) -> bool:
-    return file.suffix.lower() in (".csv", ".tsv")
 
 
 def _is_main(file: Path) -> bool:

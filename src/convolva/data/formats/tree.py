@@ -12,6 +12,7 @@ from functools import cache, cached_property
 from itertools import islice, takewhile
 from pathlib import Path
 from typing import Any, TypeVar
+from urllib.parse import unquote
 
 from convolva.data.files import IMAGE_SUFFIXES, Walk, is_image, split_mentioned, split_named
 from convolva.data.formats.reading import json_keys
@@ -25,6 +26,7 @@ Parsed = TypeVar("Parsed")
 # A folder so named holds only labels, and their images are somewhere beside it.
 _LABEL_FOLDER = re.compile(r"(annot\w*|ann|anns|labels?|meta\w*|csvs?|xmls?|splits?|main|imagesets)", re.IGNORECASE)
 UPLOAD_PREFIX = re.compile(r"\b[0-9a-f]{8}(-|__)")  # Label Studio's
+MASK_HINT = re.compile(r"mask|annot|ground.?truth|trimap|gtfine|label(s|ids)|segment|(?<![a-z])(gt|segs?)(?![a-z])")
 _MANY = 16  # namesakes, of which only the nearest are then compared
 
 
@@ -114,6 +116,9 @@ class Tree:
         stem = stem if f".{suffix}" in IMAGE_SUFFIXES else name
         index, keys = self._index(len(folders)), tuple(map(name_key, folders))
         found = next((some for one in _spellings(stem, name) if (some := index.get((*keys, one)))), [])
+        if not found and (prefix := UPLOAD_PREFIX.match(stem)):
+            uploads = self._uploads.get(_as_uploaded(unquote(stem[prefix.end() :])), [])
+            return [path for path in uploads if tuple(map(name_key, path.parts[-1 - len(keys) : -1])) == keys]
         return found if len(found) < 2 else index.get((*keys, stem, name), found)
 
     def locate(self, written: str, label_file: Path, split: Split | None = None, label: str = "") -> Path | None:
@@ -146,6 +151,8 @@ class Tree:
             found = self._nearest(found, label_file) if len(found) > _MANY else found
             if split in self._split_folders:
                 found = [path for path in found if self.split_of_folder(path) in (split, None)]
+        if len(found) > 1 and any("image" in name_key(path.parent.name) for path in found):
+            found = [path for path in found if not MASK_HINT.search(name_key(path.parent.name))] or found
         if len(found) < 2:
             return found[0] if found else None
 
@@ -191,6 +198,13 @@ class Tree:
         return self._indices[depth]
 
     @cached_property
+    def _uploads(self) -> dict[str, list[Path]]:
+        index = defaultdict(list)
+        for path in self.images:
+            index[_as_uploaded(path.stem)].append(path)
+        return index
+
+    @cached_property
     def _split_folders(self) -> set[Split]:
         one_of_each = {path.parts[:-1]: path for path in self.images}
         return set(filter(None, map(self.split_of_folder, one_of_each.values())))
@@ -201,12 +215,17 @@ class Tree:
 
 
 def _spellings(stem: str, name: str) -> Iterator[str]:
-    """As it is written; without an upload's prefix and underscores; and with the zeros that a spreadsheet drops."""
+    """As it is written; without an upload's prefix; and with the zeros that a spreadsheet drops."""
     yield stem
     if prefix := UPLOAD_PREFIX.match(stem):
-        yield from (own := stem[prefix.end() :], own.replace("_", " "))
+        yield stem[prefix.end() :]
     if name.isdecimal():
         yield from (name.zfill(width) for width in range(len(name) + 1, 17))
+
+
+def _as_uploaded(stem: str) -> str:
+    """Django, which Label Studio is built on, stores `my cat (1)` as `my_cat_1`."""
+    return re.sub(r"[^-\w.]", "", name_key(stem).strip().replace(" ", "_"))
 
 
 def above(folder: Path) -> Path:

@@ -11,8 +11,8 @@ from xml.etree import ElementTree
 from convolva.data.files import is_image
 from convolva.data.formats import shapes
 from convolva.data.formats.collector import Collector
+from convolva.data.formats.image_lists import names_in
 from convolva.data.formats.reading import clean, glimpse, read_bytes, read_text
-from convolva.data.formats.split_lists import names_in
 from convolva.data.formats.tree import Tree, path_parts
 from convolva.data.records import Box, Dataset, Instance, counted
 from convolva.errors import InputError

@@ -8,10 +8,10 @@ from pathlib import Path
 from typing import Any
 
 from convolva.data.files import Walk, is_image, split_mentioned
-from convolva.data.formats.collector import Collector
+from convolva.data.formats.collector import Collector, two_versions
+from convolva.data.formats.image_lists import names_in
 from convolva.data.formats.reading import clean, glimpse, read_bytes, read_text
-from convolva.data.formats.split_lists import names_in
-from convolva.data.formats.tree import Tree, above, others_than, path_parts
+from convolva.data.formats.tree import UPLOAD_PREFIX, Tree, above, others_than, path_parts
 from convolva.data.formats.yolo_rows import Schema, instances_in, keypoint_shape, read_rows
 from convolva.data.records import Dataset, Split, counted, some_of
 from convolva.errors import InputError
@@ -36,7 +36,9 @@ def find(tree: Tree) -> list[Path]:
         return []
     texts = tree.ending(".txt")
     stems = {image.stem for image in tree.images} if texts else set()
-    namesakes = [file for file in texts if file.stem in stems]
+    namesakes = [
+        file for file in texts if file.stem in stems or (UPLOAD_PREFIX.match(file.stem) and tree.namesakes(file.stem))
+    ]
     namesakes = namesakes or [file for image in tree.images[:20] if (file := _label_file(image))]  # given `images`
     return [file for file in namesakes[:: 1 + len(namesakes) // 100] if _ROW.match(glimpse(file)[:200])]
 
@@ -57,8 +59,9 @@ def read(tree: Tree, files: list[Path]) -> Dataset:
         )
     splits = _listed_splits(collector, config_file, config) if config_file == files[0] else {}
     long_rows: list[list[float]] = []
+    uploads = _uploads(collector)
     for split, images in (splits or {None: tree.images}).items():
-        for image, file in _labelled(collector, images, split).items():
+        for image, file in _labelled(collector, images, split, uploads).items():
             own = (nearby[folder] for folder in (file.parents if file and len(nearby) > 1 else ()) if folder in nearby)
             rows = _add(collector, image, file, split, next(own, schema))
             long_rows += [row for row in rows if len(row) > 6 and len(long_rows) < _COMPARED]
@@ -208,16 +211,35 @@ def _images(collector: Collector, place: Path) -> list[Path]:
     return [image for line in names_in(read_text(place)) if (image := collector.locate(line, place))]
 
 
-def _labelled(collector: Collector, images: list[Path], split: Split | None) -> dict[Path, Path | None]:
-    """Images and their label files. One of nothing needs no file, but a folder without any has not been labelled."""
+def _uploads(collector: Collector) -> dict[Path, Path]:
+    """The user's own images, and their files in Label Studio's export, whose names begin with the id of the upload."""
+    tree, files = collector.tree, dict[Path, Path]()
+    stems = {image.stem for image in tree.images}
+    for file in tree.ending(".txt"):
+        image = file.stem not in stems and UPLOAD_PREFIX.match(file.stem) and tree.locate(file.stem, file)
+        if image and not _label_file(image):
+            collector.files[file] = None
+            if (first := files.setdefault(image, file)) != file and read_bytes(first) != read_bytes(file):
+                raise two_versions(image, first, file)
+    return files
+
+
+def _labelled(
+    collector: Collector, images: list[Path], split: Split | None, uploads: dict[Path, Path]
+) -> dict[Path, Path | None]:
+    """Images and their label files. One of nothing needs no file, but a folder without any has not been labelled.
+
+    Label Studio writes a file for every image that was labelled, so there one without is not a background.
+    """
     files = {image: _label_file(image) for image in images}
     folders = {image.parent for image, file in files.items() if file}
-    if not folders and split in (None, "train"):
+    files = {image: file or uploads.get(image) for image, file in files.items()}
+    if not any(files.values()) and split in (None, "train"):
         raise InputError(
             f"{collector.tree.source}: no YOLO label files were found for {counted(len(images), 'image')}. "
             "The labels of images/a.jpg belong in labels/a.txt or images/a.txt"
         )
-    labelled = {image: file for image, file in files.items() if image.parent in folders}
+    labelled = {image: file for image, file in files.items() if file or image.parent in folders}
     if bare := [image for image, file in labelled.items() if not file]:
         collector.note("unlabelled", f"taken as empty for having no label file: {counted(len(bare), 'image')}", *bare)
     collector.unlabelled([str(image) for image in files if image not in labelled])
