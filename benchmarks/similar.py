@@ -2,6 +2,7 @@
 
 python benchmarks/similar.py copies clothing
 python benchmarks/similar.py groups tiles-groups.csv --column tile
+python benchmarks/similar.py shots clothing/train
 python benchmarks/similar.py pairs bccd
 python benchmarks/similar.py cost clothing --against OTHER_CHECKOUT/src
 python benchmarks/similar.py scale clothing
@@ -25,6 +26,7 @@ from convolva.data.files import find_images
 from convolva.data.records import Dataset, Sample
 from convolva.data.resize import Resize
 
+NETWORK = "mobilenet_v3_large"
 PLANTED = 30
 VALIDATION = 0.15  # as a classifier draws by default
 
@@ -49,6 +51,18 @@ def rotated(image, rng, most=6):
     return image.rotate(rng.choice([-1, 1]) * rng.uniform(1, most), Image.Resampling.BILINEAR)
 
 
+def letterboxed(image, rng):
+    return ImageOps.pad(image, (416, 416), color=(int(rng.choice([0, 114, 255])),) * 3)
+
+
+def reshot(image, rng):
+    """As from another viewpoint: nearer, off centre, in perspective, and in other light."""
+    side = rng.uniform(0.6, 0.8)
+    corners = rng.uniform(0, 1 - side, 2) + side * np.array([[0, 0], [0, 1], [1, 1], [1, 0]])
+    quad = (corners + rng.uniform(-0.08, 0.08, (4, 2))).clip(0, 1) * image.size
+    return brightened(image.transform(image.size, Image.Transform.QUAD, quad.ravel(), Image.Resampling.BILINEAR), rng)
+
+
 def all_at_once(image, rng):
     return brightened(recoloured(cropped(rotated(ImageOps.mirror(image), rng), rng), rng), rng).resize((416, 416))
 
@@ -69,7 +83,7 @@ def copies(asked):
 
 def planted_copies(train, test, seed):
     rng, originals, planted = np.random.default_rng(seed), find_images(train), {}
-    edits = [cropped, brightened, recoloured, rotated, all_at_once]
+    edits = [cropped, brightened, recoloured, rotated, letterboxed, all_at_once]
     with tempfile.TemporaryDirectory() as scratch:
         for index, path in enumerate(rng.choice(originals, PLANTED, replace=False)):
             edit, copy = edits[index % len(edits)], Path(scratch, f"{index}.jpg")
@@ -100,6 +114,39 @@ def groups(asked):
         whole = sum(len(sides[name]) == 1 for name in several)
         share = len(prepared.val) / len(rows)
         print(f"seed {seed}: {whole} of {len(several)} groups of several images on one side; {share:.1%} validate")
+
+
+def shots(asked):
+    """Plant second shots of images whose folders are their classes, and see what a network's features add."""
+    rng, originals = np.random.default_rng(0), find_images(asked.data)
+    samples = [Sample(str(path), path, (path.parent.name,)) for path in originals]
+    chosen = rng.choice(len(samples), 2 * PLANTED, replace=False)
+    with tempfile.TemporaryDirectory() as scratch:
+        for index in chosen:
+            reshot(Image.open(originals[index]).convert("RGB"), rng).save(shot := Path(scratch, f"{index}.jpg"))
+            samples.append(Sample(shot.name, shot, samples[index].labels))
+        dataset, subjects = Dataset(Path(), "", "labels", (), tuple(samples)), np.r_[: len(originals), chosen]
+        for name, describe in (("pixels", None), ("pixels and features", features)):
+            relations = prepare.prepare(dataset, Resize(224, 224), 0, describe=describe).relations
+            sets, ends = relations.groups(), np.sort(subjects[relations.similar])
+            others = np.unique(ends[ends[:, 0] != ends[:, 1]], axis=0)
+            print(
+                f"{name}: {(sets[len(originals) :] == sets[chosen]).sum()} of {len(chosen)} second shots, "
+                f"{len(others)} other pairs, at most {np.bincount(sets).max()} images in a set"
+            )
+
+
+def features(store):
+    import torch
+
+    network = convolva.nets.create(NETWORK, classes=2, pretrained=True).eval()
+    weights, rows = convolva.nets.weights_for(NETWORK), []
+    network.pool.register_forward_hook(lambda _, __, pooled: rows.append(pooled.flatten(1).numpy()))
+    with torch.inference_mode():
+        for some in np.array_split(np.arange(len(store)), 1 + len(store) // 8):
+            pixels = (store.take(some) / 255 - weights.mean) / weights.std
+            network(torch.from_numpy(pixels).float().permute(0, 3, 1, 2))
+    return np.concatenate(rows)
 
 
 def pairs(asked):
@@ -144,7 +191,7 @@ def compare(asked, *arguments):
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (copies, groups, pairs, cost, scale)}
+    parts = {part.__name__: part for part in (copies, groups, shots, pairs, cost, scale)}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("part", choices=parts)
     parser.add_argument("data", type=Path)

@@ -62,7 +62,7 @@ def find_similar(store: Store, duplicates: np.ndarray) -> Matches:
     pairs, warps, correlations = search.matches(*search.neighbours)
     # The matches at hand may hide others: the rest of a video clip, or its frames in another split.
     splits = np.unique([sample.split or "train" for sample in store.samples_at(files)], return_inverse=True)[1]
-    latest, wholes = pairs, np.unique(files, return_inverse=True)[1].tolist()
+    latest, wholes = pairs, np.unique(files, return_inverse=True)[1].tolist()  # a picture is kin to its whole image
     for _ in range(_ROUNDS):
         if not len(latest):
             break

@@ -149,6 +149,16 @@ def test_one_list_of_all_splits_beside_class_folders(tmp_path, name, words):
     assert ([sample.split for sample in dataset.samples], dataset.doubts) == (["train", "val", "test"] * 2, [])
 
 
+def test_numbered_splits_survive_a_spreadsheet_and_an_unknown_one_is_refused(tmp_path):
+    lay_out(tmp_path, *(f"{'ab'[i % 2]}/{face}" for i, face in enumerate(FACES)))
+    files = {"labels.csv": ["file,p,q", *(f"{face},{i % 2}.00E+00,{1 - i % 2}E+00" for i, face in enumerate(FACES))]}
+    rows = ["partition;image_id", *(f"{i // 2},0;{face}" for i, face in enumerate(FACES)), "Total"]
+    dataset = read_dataset(written(tmp_path, files | {"list_eval_partition.csv": rows}))
+    assert list(summary(dataset).values()) == [(name, split) for split in ("train", "val", "test") for name in "qp"]
+    with pytest.raises(InputError, match=r"partition\.csv, line 2: '7'"):
+        read_dataset(written(tmp_path, {"list_eval_partition.csv": [rows[0], f"7;{FACES[0]}"]}))
+
+
 def test_other_numbered_parts_are_not_guessed(tmp_path):
     lay_out(tmp_path, *(f"{'ab'[i % 2]}/{face}" for i, face in enumerate(FACES)))
     dataset = read_dataset(written(tmp_path, {"splits.txt": PARTS}))

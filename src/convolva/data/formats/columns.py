@@ -38,10 +38,16 @@ def column_key(name: str) -> str:
     return re.sub(r"[(\[].*[)\]]|[\W_]", "", name.lower())
 
 
+def whole_number(cell: str) -> int | None:
+    """Also as a spreadsheet may write it: `1.0`, `1,0` or `1.00E+00`."""
+    match = re.fullmatch(r"([-+]?\d{1,18})([.,]0*)?(e\+?0+)?", cell, re.IGNORECASE)
+    return int(match[1]) if match else None
+
+
 def truth(cell: str) -> bool | None:
     """None, where it is neither. -1 is how some data sets say no, and others that they do not know."""
-    if number := re.fullmatch(r"\+?(0|-?1)([.,]0*)?", cell):
-        return number[1] == "1"
+    if (number := whole_number(cell)) in (-1, 0, 1):
+        return number == 1
     return _TRUTHS.get(cell.lower())
 
 

@@ -9,7 +9,8 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from convolva.data.files import split_mentioned, split_named
-from convolva.data.formats.image_lists import ImageList, is_table, locate, names_in, read_list
+from convolva.data.formats.columns import SPLIT_COLUMNS, whole_number
+from convolva.data.formats.image_lists import ImageList, Line, is_table, locate, names_in, read_list
 from convolva.data.formats.reading import glimpse, read_json
 from convolva.data.formats.table import Table, first_rows, parse_table
 from convolva.data.formats.tree import Tree, others_than, shared_start
@@ -17,9 +18,9 @@ from convolva.data.records import Finding, Sample, Split, counted, some_of
 from convolva.errors import InputError
 
 # What the numbers mean in the lists of these names: CUB-200's and CelebA's. Elsewhere they could be folds.
-_CODES: dict[str, dict[str, Split]] = {
-    "train_test_split": {"1": "train", "0": "test"},
-    "list_eval_partition": {"0": "train", "1": "val", "2": "test"},
+_CODES: dict[str, dict[int | None, Split]] = {
+    "train_test_split": {1: "train", 0: "test"},
+    "list_eval_partition": {0: "train", 1: "val", 2: "test"},
 }
 _USUAL_WORDS = re.compile(
     r"train(ing)?|val(id(ation)?)?|test(ing)?|list|im(a?g)e?|file|name|id|set|split|data|s\b|[\W\d_]"
@@ -133,15 +134,12 @@ def _read(tree: Tree, file: Path, samples: Samples, aliases: Mapping[str, Path],
         return _from_json(tree, file, samples, split) if split and classes else None
     if from_table := _from_table(tree, file, samples, aliases, classes):
         return from_table
-    if not split and is_table(file) and file.stem.lower() not in _CODES:
-        return None
+    if not split and is_table(file):
+        return _of_all_splits(_as_list(tree, file), samples) if file.stem.lower() in _CODES else None
     if lines := read_list(tree, file, aliases):
         return _of_one_split(lines, samples, split, classes) if split else _of_all_splits(lines, samples)
-    return (
-        _List(file, [])
-        if split_named(file.stem) and not names_in(glimpse(file).decode("utf-8-sig", "ignore"))
-        else None
-    )
+    empty = not names_in(glimpse(file).decode("utf-8-sig", "ignore"))
+    return _List(file, []) if empty and split_named(file.stem) else None
 
 
 def _from_table(tree: Tree, file: Path, samples: Samples, aliases: Mapping[str, Path], classes: bool) -> _List | None:
@@ -153,11 +151,17 @@ def _from_table(tree: Tree, file: Path, samples: Samples, aliases: Mapping[str, 
     if not start or start.image_column is None or start.split_column is None or (classes and _has_more(start)):
         return None
     records = tree.parsed(parse_table, file).records(tree)
-    one = _List(
-        file,
-        [(written, samples.get(locate(tree, written, file, aliases)), split) for written, split, _ in records if split],
-    )
+    entries = [(name, samples.get(locate(tree, name, file, aliases)), split) for name, split, _ in records if split]
+    one = _List(file, entries)
     return one if one.found else None
+
+
+def _as_list(tree: Tree, file: Path) -> ImageList:
+    """A table of images and numbered splits."""
+    table = tree.parsed(parse_table, file)
+    column = table.column(*SPLIT_COLUMNS) if table.has(*SPLIT_COLUMNS) else int(table.image_column == 0)
+    lines = [Line(row.line, name, locate(tree, name, file), (row[column],)) for name, _, row in table.records(tree)]
+    return ImageList(file, None, table.header, lines)
 
 
 def _from_json(tree: Tree, file: Path, samples: Samples, split: Split) -> _List | None:
@@ -185,7 +189,9 @@ def _of_one_split(lines: ImageList, samples: Samples, split: Split, classes: boo
 def _of_all_splits(lines: ImageList, samples: Samples) -> _List | None:
     codes, entries = _CODES.get(lines.file.stem.lower(), {}), []
     for line in lines.lines:
-        if not (split := codes.get(word := " ".join(line.words)) or split_named(word)):
+        if not (split := codes.get(whole_number(word := " ".join(line.words))) or split_named(word)):
+            if codes:
+                raise InputError(f"{lines.file}, line {line.number}: {word!r} is no split; write train, val or test")
             return None
         entries.append((line.written, samples.get(line.image), split))
     one = _List(lines.file, entries, lines.index)
