@@ -2,23 +2,27 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from itertools import compress
 
 import numpy as np
 from threadpoolctl import threadpool_limits
 
 from convolva.data.checks import check_classes, check_duplicates
-from convolva.data.duplicates import find_duplicates
+from convolva.data.duplicates import TINY, find_duplicates
 from convolva.data.edits import with_edited
 from convolva.data.files import split_named
 from convolva.data.records import Dataset, Finding
 from convolva.data.resize import Resize
+from convolva.data.second_shots import find_second_shots
 from convolva.data.similarity import find_similar
 from convolva.data.splits import Relations, Splits, assign_splits, find_flattering, find_leaks, given_sides
 from convolva.data.statistics import statistics_of
 from convolva.data.store import Advance, Store, decode
 from convolva.errors import InputError
+
+Describe = Callable[[Store], np.ndarray]  # a pretrained network's features of each image: images x width
 
 _CHECK_SIZE = 32  # `inspect` keeps no images; it needs them only large enough for their thumbnails
 
@@ -52,14 +56,18 @@ def prepare(
     advance: Advance | None = None,
     settled: str | None = None,
     as_in_format_1: bool = False,
+    describe: Describe | None = None,
 ) -> Prepared:
     """Decode, check and split. Without a validation split, `val` of the training images (a fifth) become one.
 
     A run that resumes keeps its splits: those that its checkpoint has `settled`, or those that format 1 implies.
+    `describe` is called once, before the split is drawn, and lets second shots of one subject count as similar images.
     """
     store = decode(dataset.samples, resize, advance)
     unedited = find_duplicates(store.fingerprints)
     duplicates, similar = _relatives(store, unedited)
+    if describe:
+        similar = _with_second_shots(store, describe(store), Relations(duplicates, duplicates, similar))
     if as_in_format_1:
         settled = assign_splits(store.samples, unedited, val, group, seed).to_text(len(store))
     elif settled and len(settled) != len(store):  # other images, for which the checkpoint is going to be refused
@@ -99,17 +107,16 @@ def prepare_scoring(
         raise InputError(f"{dataset.source}: there is no split {split!r}; use {' or '.join([*sorted(present), 'all'])}")
     scored = [sample for sample in dataset.samples if chosen in ("all", sample.split or "train")]
     store = decode(scored, resize, advance)
-    leaked, flattering, leaks = np.zeros(len(store), bool), np.zeros(0, np.intp), list[Finding]()
     earlier = {"val": (None, "train"), "test": (None, "train", "val")}.get(chosen, ())
     seen = [sample for sample in dataset.samples if sample.split in earlier]
+    small = replace(resize, height=_CHECK_SIZE, width=_CHECK_SIZE, fit="stretch", channels=1)
+    both = decode([*store.samples, *seen], small, advance) if seen else store
+    duplicates, similar = _relatives(both, unedited := find_duplicates(both.fingerprints))
+    leaked, flattering, leaks = np.zeros(len(store), bool), np.zeros(0, np.intp), list[Finding]()
     if seen:
-        small = Resize(_CHECK_SIZE, _CHECK_SIZE, channels=1, levels=resize.levels, exposures=resize.exposures)
-        both = decode([*store.samples, *seen], small, advance)
-        duplicates, similar = _relatives(both, unedited := find_duplicates(both.fingerprints))
         # Only families with a scored image matter here, and those have a first member that is one.
         leaked, leaks = find_leaks(both.samples, np.where(unedited < len(store), unedited, np.arange(len(both))))
-        sides = given_sides(both.samples)
-        flattering, resemblances = find_flattering(both.samples, sides, duplicates, similar)
+        flattering, resemblances = find_flattering(both.samples, given_sides(both.samples), duplicates, similar)
         ours = (flattering < len(store)) & ~leaked[flattering]
         flattering, leaks = flattering[ours], [*leaks, *compress(resemblances, ours)]
     indices = np.flatnonzero(~leaked[: len(store)])
@@ -117,8 +124,6 @@ def prepare_scoring(
         raise InputError(
             f"{dataset.source}: every {chosen} image is a duplicate of one used in training; none can be scored"
         )
-    if not seen:
-        duplicates, similar = _relatives(store, find_duplicates(store.fingerprints))
     own, relations = duplicates[: len(store)], Relations(duplicates, duplicates, similar)
     findings = *dataset.findings, *store.findings, *leaks, *check_duplicates(store.samples, own)
     return Scoring(store, indices, flattering, chosen, findings, len(store) - len(indices), relations)
@@ -135,3 +140,14 @@ def _relatives(store: Store, unedited: np.ndarray) -> tuple[np.ndarray, np.ndarr
     mixed = {family for family, own in zip(families.tolist(), labels, strict=True) if own != labels[family]}
     among = np.isin(families, list(mixed))
     return np.where(among & (len(mixed) > 2 and among.mean() > 0.1), unedited, families), matches.pairs
+
+
+def _with_second_shots(store: Store, features: np.ndarray, known: Relations) -> np.ndarray:
+    """The pairs that features add come last, so a split gives them up first. Tiny images are all too much alike."""
+    firsts = (known.duplicates == np.arange(len(store))) & (store.fingerprints.sizes.min(1) > TINY)
+    rows = np.flatnonzero(firsts)
+    if len(rows) < 2:
+        return known.similar
+    with threadpool_limits(1, "blas"):
+        pairs = find_second_shots(features[rows], [one.labels for one in store.samples_at(rows)], known.groups()[rows])
+    return np.concatenate([known.similar, rows[pairs]])
