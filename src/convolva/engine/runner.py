@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
+from torch import nn
 
 from convolva.engine.deferred.memo import Memo
 from convolva.engine.deferred.session import Observer, Session
+from convolva.engine.deferred.shortcuts import Shortcuts
 from convolva.engine.lru_cache import LruCache
 from convolva.engine.native_call import Context
 from convolva.graph import torch_internals
@@ -46,6 +48,7 @@ def obstacle(arguments: Sequence[Any]) -> str | None:
 class Runner:
     def __init__(self, precision: Precision) -> None:
         self._context, self._memos = Context(precision), LruCache[Memo](_KEPT_SHAPES)
+        self._shortcuts = Shortcuts()
 
     def __call__(
         self,
@@ -60,5 +63,7 @@ class Runner:
         memo = self._memos.get(shapes, Memo)
         self._context.weights.calls += 1
         outer = torch_internals.function_modes()
+        if isinstance(function, nn.Module) and len(args) == 1 and not (kwargs or outer or observer):
+            return self._shortcuts.call(function, args[0], partial(Session, memo, self._context))
         with outer[-1].switched(memo, self._context) if outer else Session(memo, self._context, observer):
             return function(*args, **kwargs)

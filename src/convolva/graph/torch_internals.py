@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from operator import attrgetter
 from typing import Any, NamedTuple, TypeVar
 
@@ -21,6 +22,9 @@ _C: Any = torch._C
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 # Modules
+
+# Where the Python is that calling a layer of `torch.nn` runs.
+LAYER_MODULES = "torch.nn.modules.", "torch.nn.functional", "torch._jit_internal"
 
 _HOOKS = "_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks"
 _STATE = "_parameters", "_buffers", "_non_persistent_buffers_set", "_modules"
@@ -52,6 +56,12 @@ storage_id: Callable[[torch.UntypedStorage], int] = attrgetter("_cdata")
 def is_plain(x: Tensor) -> bool:
     """Whether its values are in its memory as they are, which they are not for a subclass or under `vmap`."""
     return type(x) in (Tensor, nn.Parameter) and _C._has_storage(x) and not x.is_neg() and not x._is_zerotensor()
+
+
+def layout_test(tensors: Sequence[Tensor]) -> Callable[[], bool]:
+    """Whether each still has its class, type, device, shape, strides, flags and `requires_grad`."""
+    guards = _C._dynamo.guards.TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None)
+    return partial(guards.check, *tensors)
 
 
 def without_memory(shape: Sequence[int], strides: Sequence[int]) -> Tensor:

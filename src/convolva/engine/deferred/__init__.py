@@ -6,4 +6,6 @@ placeholder.py  the tensors that stand for their results meanwhile, and then bec
 cuts.py         a flush in parts, where a result that the module has kept may be asked for its gradient
 memo.py         the tree of the sequences of calls that have been met, with their graphs and programs
 matching.py     what a new call adds to that tree
+shortcuts.py    a call without the module's Python, where that is all PyTorch's or ours and came to one program
+guards.py       the test that nothing has changed which that Python could read
 """

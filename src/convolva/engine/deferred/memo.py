@@ -13,6 +13,7 @@ from dataclasses import dataclass, field
 from functools import cache
 from typing import Any, Literal
 
+import torch
 from torch import Tensor
 
 from convolva.engine.execution import Execution
@@ -23,6 +24,8 @@ _MOST_STATES = 10_000
 _MOST_PROGRAMS = 1000
 _MOST_REFUSALS = 256  # remembered in one state
 _MOST_FLOATS = 8  # different constants of one function
+
+CONSTANTS = frozenset({int, float, bool, str, type(None), type(...), torch.dtype, torch.device, torch.memory_format})
 
 # A call returns a new tensor, views of its first operand, that operand itself, or that operand overwritten.
 Returns = Literal["new", "views", "same", "overwritten"]

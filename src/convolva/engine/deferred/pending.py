@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 import weakref
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from functools import partial
 from typing import Any
 
@@ -14,7 +14,7 @@ from torch.nn import Parameter
 
 from convolva.engine.deferred.cuts import find_cuts, run_in_parts
 from convolva.engine.deferred.matching import match
-from convolva.engine.deferred.memo import Handle, Memo, Transition, handle
+from convolva.engine.deferred.memo import CONSTANTS, Handle, Memo, Transition, handle
 from convolva.engine.deferred.placeholder import Link, Placeholder, Replayed, fill, release
 from convolva.engine.execution import Execution
 from convolva.engine.native_call import Context
@@ -23,8 +23,6 @@ from convolva.graph.calls import tensors_in
 from convolva.graph.nodes import Graph
 from convolva.graph.recorder import Unmatched
 from convolva.graph.torch_internals import ThreadState, no_dispatch_modes, no_function_modes, storage_id
-
-_CONSTANTS = frozenset({int, float, bool, str, type(None), type(...), torch.dtype, torch.device, torch.memory_format})
 
 _NewSources = dict[int, Handle]  # by their ids
 
@@ -41,7 +39,7 @@ class Pending:
         self.calls: list[Transition] = []
         self.done = False
         self._lock = threading.RLock()  # another thread may need a placeholder
-        self._sources: list[Tensor] = []
+        self.sources: list[Tensor] = []
         self._pins: list[weakref.ref[Tensor]] = []  # `swap_tensors` is not heard, but refuses a tensor that has one
         self._handles: dict[int, Handle] = {}  # of the sources, by their ids
         self._copies: dict[int, Tensor] = {}  # that the flush reads in place of some of them
@@ -94,7 +92,7 @@ class Pending:
         key: list[Any] = []
         for x in values:
             kind = type(x)
-            if kind in _CONSTANTS:
+            if kind in CONSTANTS:
                 key.append(x)
             elif kind is Placeholder:
                 if x.debtor is not self:
@@ -112,7 +110,7 @@ class Pending:
                     raise Unmatched from error
                 if x.dtype is not torch.float32 or not x.is_cpu or x.is_neg():
                     raise Unmatched
-                known = new[id(x)] = handle(len(self._sources) + len(new), True)
+                known = new[id(x)] = handle(len(self.sources) + len(new), True)
                 operands[known] = x
                 key.append((kind, x.shape, strides, x.requires_grad))
             elif kind is tuple and len(x) == 2 and type(x[0]) is type(x[1]) is int:
@@ -137,7 +135,7 @@ class Pending:
         """Add the call's new sources. Returns whether it updates one that could be read without our hearing."""
         exposed = False
         for identity, known in new.items():
-            self._sources.append(x := operands[known])
+            self.sources.append(x := operands[known])
             self._pins.append(weakref.ref(x))
             self._read.add(storage_id(storage := x.untyped_storage()))
             if storage.resizable():
@@ -195,27 +193,32 @@ class Pending:
                 self._state.flushes = True
             alive = [x for reference in self._placeholders if (x := reference()) is not None]
             roots = [x for x in alive if "root" not in vars(x)]
-            sources = [self._copies.get(i, x) for i, x in enumerate(self._sources)] if self._copies else self._sources
+            sources = [self._copies.get(i, x) for i, x in enumerate(self.sources)] if self._copies else self.sources
             with torch_internals.restored(self.thread_state, self._dispatch_keys):
                 try:
                     if not (linked or self._private) and (cuts := find_cuts(self.calls, roots)):
                         new_part = partial(Pending, self._memo, self._context, self.thread_state, private=True)
                         return run_in_parts(self.calls, sources, alive, cuts, new_part)
                     outputs = tuple(x.handle for x in roots)
-                    values = self._replay(sources, outputs) if linked else self._execute(sources, outputs)
+                    values = self._replay(sources, outputs) if linked else self.program(outputs)(sources)
                     fill(roots, values, [x for x in alive if "root" in vars(x)], attach=not linked)
                 finally:
                     for x in alive:
                         release(x)
 
-    def _execute(self, sources: Sequence[Tensor], outputs: tuple[Handle, ...]) -> Sequence[Tensor]:
+    def root_handle(self, x: Any) -> Handle | None:
+        """If this is one of its placeholders, and not a view."""
+        return x.handle if type(x) is Placeholder and x.debtor is self and "root" not in vars(x) else None
+
+    def program(self, outputs: tuple[Handle, ...]) -> Callable[[Sequence[Tensor]], Sequence[Tensor]]:
+        """The calls so far, as a function from sources to these placeholders' values."""
         state = self._state
         if (execution := state.executions.get(outputs)) is None:
             graph = Graph(state.nodes, tuple(state.slots[known.index].use for known in outputs))
             execution = self._memo.add_execution(
                 state, outputs, Execution(graph, self._context, self.thread_state.grad)
             )
-        return execution({node: sources[known.index] for known, node in state.sources.items()})
+        return lambda sources: execution({node: sources[known.index] for known, node in state.sources.items()})
 
     def _replay(self, sources: Sequence[Tensor], outputs: tuple[Handle, ...]) -> Sequence[Tensor]:
         """Have PyTorch make the calls after all, for their links to differentiate."""

@@ -41,6 +41,7 @@ class Session(TorchFunctionMode):
         super().__init__()
         self._memo, self._context, self._observer = memo, context, observer
         self._pending: Pending | None = None
+        self._started = 0  # how many there have been
         self._hook = DispatchHook(self._dispatch)
         # Checkpointing inside the module runs a part of it again later, on PyTorch, which has to save the same tensors.
         self._outer_hooks = ThreadState(*ThreadState.now()).saved_tensor_hooks
@@ -65,6 +66,10 @@ class Session(TorchFunctionMode):
         finally:
             self._memo, self._context = outer
             self.flush()
+
+    def uninterrupted(self) -> Pending | None:
+        """All the calls that have been deferred, unless there has been a flush."""
+        return self._pending if self._started == 1 and self._pending and not self._pending.done else None
 
     def flush(self, unseen: bool = False) -> None:
         pending, self._pending = self._pending, None
@@ -118,6 +123,7 @@ class Session(TorchFunctionMode):
             raise Unmatched
         pending = Pending(self._memo, self._context, thread_state)
         result = pending.record(function, args, kwargs)
+        self._started += 1
         if not pending.done:
             self._pending = pending
         return result
