@@ -1,6 +1,7 @@
 """Random modules that do what real ones do besides calling layers, and a comparison of them with plain PyTorch.
 
-`python tests/random_modules.py 5000` compares that many. The tests keep a sample.
+Others are made of stock layers alone, whose Python `accelerate` skips, and are tampered with between calls.
+`python tests/random_modules.py 5000` compares that many of each kind. The tests keep a sample.
 """
 
 import random
@@ -8,15 +9,20 @@ import sys
 import types
 import warnings
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import nullcontext
+from contextlib import ExitStack, nullcontext
+from unittest.mock import patch
 
 import numpy as np
 import torch
+import torchvision
 from torch import nn
 from torch.nn import functional
+from torch.nn.modules.module import register_module_forward_hook
 from torch.utils.checkpoint import checkpoint
 
 from convolva import accelerate
+from convolva.engine.deferred import shortcuts
+from convolva.nets import blocks
 
 CHANNELS = 8
 TOLERANCE = 2e-3  # a fault is of the order of 1, and a batch norm of nearly equal values magnifies rounding
@@ -446,6 +452,7 @@ def observe(call, m, x, mode, seed):
     x = x.clone().requires_grad_(mode in ("backward", "twice"))
     with {"no_grad": torch.no_grad, "inference": torch.inference_mode}.get(mode, nullcontext)():
         outputs = call(x)
+    outputs = outputs if isinstance(outputs, dict) else {"x": outputs}
     seen = outputs | {f"log {i}": item for i, item in enumerate(m.log)} | {"drawn": torch.rand(1)}
     seen |= {
         f"kind of {name}": (type(y), y.requires_grad, y.is_contiguous())
@@ -493,6 +500,12 @@ def differences(ours, theirs):
             yield f"{name} is {str(a)[:120]}, not {str(b)[:40]}"
 
 
+def disagreement(fast, twins, x, mode, seed):
+    with warnings.catch_warnings(action="ignore"):
+        theirs = observe(twins[1], twins[1], x, mode, seed)
+        return sorted(differences(observe(fast, twins[0], x, mode, seed), theirs))
+
+
 def compare(seed, calls=5):
     """Raises an AssertionError where an accelerated module and its plain twin differ."""
     rng, twins = random.Random(seed), (Random(seed), Random(seed))
@@ -505,10 +518,7 @@ def compare(seed, calls=5):
         m.train(seed % 2 == 0)
     for number in range(calls):
         x, mode = torch.randn(shape).contiguous(memory_format=layout), rng.choice(modes)
-        with warnings.catch_warnings(action="ignore"):
-            theirs = observe(twins[1], twins[1], x, mode, seed + number)
-            ours = observe(fast, twins[0], x, mode, seed + number)
-        found = sorted(differences(ours, theirs))
+        found = disagreement(fast, twins, x, mode, seed + number)
         assert not found, f"seed {seed}, call {number} ({mode}), {[name for name, _ in twins[0].plan]}: {found[:2]}"
         for _ in range(rng.randint(0, 2)):
             state = rng.random()
@@ -517,12 +527,173 @@ def compare(seed, calls=5):
     Random.gain = GLOBALS["gain"] = 1.0
 
 
+STOCK_BLOCKS = [
+    lambda: blocks.BasicBlock(CHANNELS, CHANNELS, excite=True),
+    lambda: blocks.InvertedResidual(CHANNELS, CHANNELS, 2 * CHANNELS),
+    lambda: blocks.Inception(CHANNELS, 2, 2, 2, 2, 2, 2),
+    lambda: torchvision.models.resnet.BasicBlock(CHANNELS, CHANNELS),
+    lambda: torchvision.ops.SqueezeExcitation(CHANNELS, 4),
+    lambda: nn.AvgPool2d(3, 1, 1),
+    lambda: nn.GELU(),
+]
+
+
+def stock(seed):
+    """A network in which all the code is PyTorch's or ours."""
+    rng = random.Random(seed)
+    torch.manual_seed(seed)
+    layers = blocks.named(
+        conv=nn.Conv2d(CHANNELS, CHANNELS, 3, padding=1),
+        norm=nn.BatchNorm2d(CHANNELS),
+        act=nn.LeakyReLU(0.3),
+        skip=blocks.Residual(nn.LeakyReLU(0.2), activation=None),
+        body=nn.Sequential(*(make() for make in rng.choices(STOCK_BLOCKS, k=rng.randint(0, 2)))),
+        block=torchvision.models.mobilenetv2.InvertedResidual(CHANNELS, CHANNELS, 1, 1),
+        pool=blocks.GlobalAveragePool(),
+        drop=nn.Dropout(0.0),
+        dense=nn.Linear(CHANNELS, CHANNELS),
+        last=nn.Tanh(),
+    )
+    m = nn.Sequential(layers).eval()
+    m.drop.train()
+    m.conv.stride = [1, 1]
+    for norm in (each for each in m.modules() if isinstance(each, nn.BatchNorm2d)):
+        norm.bias.data.uniform_(0.05, 0.2)
+    m.log, m.gradients, m.config = [], [], types.SimpleNamespace(calls=0)
+    return m
+
+
+def halved(function):
+    return lambda *args, **kwargs: function(*args, **kwargs) * 0.5
+
+
+def halving(owner, name):
+    return patch.object(owner, name, halved(getattr(owner, name)))
+
+
+def swap_by_name(table, first, second):
+    """The values keep their order."""
+    names = {first: second, second: first}
+    items = [(names.get(name, name), value) for name, value in table.items()]
+    table.clear()
+    table.update(items)
+
+
+def swapping_the_tensors(m):
+    m.zero_grad()
+    torch.utils.swap_tensors(m.dense.weight, nn.Parameter(m.dense.weight.detach().T.clone()))
+
+
+class Halved(nn.LeakyReLU):
+    forward = halved(nn.LeakyReLU.forward)
+
+
+class Counting:
+    """A setting that is true at every third reading."""
+
+    def __init__(self):
+        self.reads = 0
+
+    def __bool__(self):
+        self.reads += 1
+        return self.reads % 3 == 0
+
+
+# Each changes what a `stock` network does. One that returns a context manager is undone by that.
+TAMPERING = {
+    "class forward": lambda m: halving(nn.Conv2d, "forward"),
+    "inherited forward": lambda m: halving(nn.Sequential, "forward"),
+    "our forward": lambda m: halving(blocks.GlobalAveragePool, "forward"),
+    "torchvision's forward": lambda m: halving(type(m.block), "forward"),
+    "instance forward": lambda m: halving(m.dense, "forward"),
+    "helper method": lambda m: halving(m.conv, "_conv_forward"),
+    "inherited method": lambda m: halving(nn.Linear, "_call_impl"),
+    "special method": lambda m: halving(nn.Linear, "__call__"),
+    "compiled call": lambda m: patch.object(m.act, "_compiled_call_impl", halved(m.act.forward)),
+    "code": lambda m: replacing(nn.Tanh.forward, "__code__", nn.Sigmoid.forward.__code__),
+    "functional": lambda m: halving(functional, "conv2d"),
+    "functional in Python": lambda m: halving(functional, "batch_norm"),
+    "another functional": lambda m: patch.object(functional, "leaky_relu", functional.elu),
+    "function of torch": lambda m: patch.object(torch, "tanh", torch.sigmoid),
+    "method of tensors": lambda m: halving(torch.Tensor, "mean"),
+    "global": lambda m: patch.object(nn.modules.linear, "F", types.SimpleNamespace(linear=halved(functional.linear))),
+    "class property": lambda m: patch.object(nn.LeakyReLU, "negative_slope", property(lambda _: 0.9), create=True),
+    "subclass": lambda m: replacing(m.act, "__class__", Halved),
+    "dictionary": lambda m: replacing(m.act, "__dict__", vars(m.act) | {"negative_slope": 0.8}),
+    "stride": lambda m: patch.object(m.conv, "stride", (2, 1)),
+    "stride in its list": lambda m: m.conv.stride.__setitem__(1, 3 - m.conv.stride[1]),
+    "padding mode": lambda m: patch.object(m.conv, "padding_mode", "reflect"),
+    "eps": lambda m: setattr(m.norm, "eps", m.norm.eps + 1),
+    "p": lambda m: patch.object(m.drop, "p", 0.5),
+    "in place": lambda m: patch.object(m.skip.body, "inplace", True),
+    "branch": lambda m: setattr(m.block, "use_res_connect", not m.block.use_res_connect),
+    "setting with state": lambda m: patch.object(m.block, "use_res_connect", Counting()),
+    "setting in an array": lambda m: patch.object(m.block, "use_res_connect", np.zeros(1)),
+    "mode": lambda m: patch.object(m.norm, "training", True),
+    "new child": lambda m: m.body.append(nn.Sigmoid()),
+    "replaced child": lambda m: setattr(m, "last", nn.SiLU() if type(m.last) is nn.Tanh else nn.Tanh()),
+    "swapped children": lambda m: patch.dict(m._modules, dense=m.last, last=m.dense),
+    "swapped names": lambda m: swap_by_name(m.norm._parameters, "weight", "bias"),
+    "hook": lambda m: m.norm.register_forward_hook(lambda _, inputs, y: m.log.append(y)),
+    "pre-hook": lambda m: m.register_forward_pre_hook(lambda _, inputs: -inputs[0]),
+    "backward hook": lambda m: m.dense.register_full_backward_hook(lambda _, dx, dy: m.gradients.append(dy[0])),
+    "global hook": lambda m: register_module_forward_hook(lambda layer, _, y: -y if layer is m.act else y),
+    "parametrization": lambda m: nn.utils.parametrize.register_parametrization(m.conv, "weight", nn.Softsign()),
+    "new parameter": lambda m: setattr(m.dense, "bias", nn.Parameter(m.dense.bias.detach() + 1)),
+    "no parameter": lambda m: patch.dict(m.dense._parameters, bias=None),
+    "tied parameters": lambda m: patch.dict(m.dense._parameters, bias=m.norm.weight),
+    "new buffer": lambda m: setattr(m.norm, "running_mean", m.norm.running_mean + 0.3),
+    "values": lambda m: m.dense.weight.data.neg_(),
+    "strides": lambda m: setattr(m.dense.weight, "data", m.dense.weight.data.T),
+    "negated view": lambda m: replacing(m.dense.weight, "data", torch._neg_view(m.dense.weight.data)),
+    "swapped tensors": swapping_the_tensors,
+    "frozen": lambda m: m.dense.weight.requires_grad_(not m.dense.weight.requires_grad),
+}
+
+
+def replacing(owner, name, value):
+    """`patch.object`, for an attribute that cannot be deleted."""
+    (undo := ExitStack()).callback(setattr, owner, name, getattr(owner, name))
+    setattr(owner, name, value)
+    return undo
+
+
+def tampered(name, twins):
+    undo = ExitStack()
+    for m in twins:
+        if hasattr(result := TAMPERING[name](m), "__exit__"):
+            undo.enter_context(result)
+    return undo
+
+
+def compare_stock(seed, rounds=3):
+    """`compare`, with enough calls before each change for the Python to be skipped."""
+    rng, twins = random.Random(seed), (stock(seed), stock(seed))
+    fast, names = accelerate(twins[0]), rng.sample(sorted(TAMPERING), rounds)
+    mode = rng.choice(["no_grad", "inference", "weights", "backward", "twice"])
+    layout = rng.choice([torch.contiguous_format, torch.channels_last])
+
+    def check(calls):
+        for _ in range(calls):
+            x = torch.randn(2, CHANNELS, 5, 6).contiguous(memory_format=layout)
+            found = disagreement(fast, twins, x, mode, rng.randrange(1000))
+            assert not found, f"seed {seed} ({mode}), {name} of {names}: {found[:2]}"
+
+    with patch.object(shortcuts, "_PERIOD", 1):
+        for name in names:
+            check(3)
+            with tampered(name, twins):
+                check(rng.choice([1, 4]))
+        check(1)
+
+
 if __name__ == "__main__":
     failures = 0
     for seed in range(*map(int, sys.argv[1:])):
-        try:
-            compare(seed)
-        except Exception as error:
-            failures += 1
-            print(f"{seed}: {type(error).__name__}: {error}"[:600], flush=True)
+        for comparison in (compare, compare_stock):
+            try:
+                comparison(seed)
+            except Exception as error:
+                failures += 1
+                print(f"{comparison.__name__}({seed}): {type(error).__name__}: {error}"[:600], flush=True)
     sys.exit(f"{failures} failed" if failures else 0)

@@ -3,6 +3,7 @@
 import copy
 
 import pytest
+import random_modules
 import torch
 from kernel_checks import Function
 from torch import nn
@@ -95,13 +96,30 @@ def test_less_usual_ways_to_pass_a_result_on(forward):
     same(two_layers(forward), lambda call, _, x: call(x))
 
 
-@pytest.mark.skipif(not torch_internals.GUARDS_READS, reason="this build of PyTorch cannot guard reads")
-@pytest.mark.parametrize("escape", [to_dlpack, lambda y: torch.Tensor.as_subclass(y, Marked) + 1])
-@torch.no_grad()
-def test_a_way_that_cannot_be_heard_gets_an_error_with_its_cure(escape):
-    with pytest.raises(RuntimeError, match="Clone it first"):
-        accelerate(two_layers(lambda m, x: escape(m.a(x))))(torch.randn(1, 8, 6, 6))
-    accelerate(two_layers(lambda m, x: escape(m.a(x).clone())))(torch.randn(1, 8, 6, 6))
+@pytest.fixture(params=["as built", "unguarded"])
+def each_guard(request, monkeypatch):
+    """Also as in the builds of PyTorch that cannot refuse a read."""
+    if request.param == "unguarded":
+        monkeypatch.setattr(torch_internals, "GUARDS_READS", False)
+
+
+ESCAPES = {
+    "exported": lambda m, y: to_dlpack(y),
+    "read": lambda m, y: torch.Tensor.as_subclass(y, Marked) + 1,
+    "copied": lambda m, y: torch.Tensor.as_subclass(y, torch.Tensor).contiguous(memory_format=torch.channels_last),
+    "deferred": lambda m, y: m.b(torch.Tensor.as_subclass(y, torch.Tensor)),
+    "returned": lambda m, y: torch.Tensor.as_subclass(y, Marked),
+}
+
+
+@pytest.mark.parametrize("escape", ESCAPES)
+@pytest.mark.parametrize("grad", [False, True])
+def test_a_way_that_cannot_be_heard_gets_an_error_with_its_cure(each_guard, escape, grad):
+    x, escaping = torch.randn(1, 8, 6, 6), ESCAPES[escape]
+    with torch.set_grad_enabled(grad):
+        with pytest.raises(RuntimeError, match="Clone it first"):
+            accelerate(two_layers(lambda m, x: escaping(m, m.a(x))))(x).sum()
+        accelerate(two_layers(lambda m, x: escaping(m, m.a(x).clone())))(x)
 
 
 @torch.no_grad()
@@ -115,6 +133,7 @@ def test_weights_cannot_be_swapped_under_a_deferred_call_but_can_between_calls()
     torch.testing.assert_close(fast(x), module(x))
 
 
-def test_a_build_of_pytorch_that_cannot_guard_reads(monkeypatch):
+@pytest.mark.parametrize("seed", range(40, 50))
+def test_random_modules_on_a_build_of_pytorch_that_cannot_guard_reads(monkeypatch, seed):
     monkeypatch.setattr(torch_internals, "GUARDS_READS", False)
-    same(two_layers(lambda m, x: m.b(m.a(x).relu())), lambda call, _, x: call(x))
+    random_modules.compare(seed)

@@ -156,3 +156,11 @@ def test_threads_may_share_it_and_results_stay(forward):
     with ThreadPoolExecutor(4) as pool:
         results = list(pool.map(frozen, inputs))
     assert all(torch.equal(y, frozen(x)) for x, y in zip(inputs, results, strict=True))
+
+
+@torch.no_grad()
+def test_a_patched_functional_is_applied_once(monkeypatch):
+    elu = torch.nn.functional.elu
+    monkeypatch.setattr(torch.nn.functional, "elu", lambda *args, **kwargs: elu(*args, **kwargs) / 2)
+    module, x = nn.Sequential(nn.Conv2d(3, 4, 1), nn.ELU()), torch.randn(2, 3, 5, 5)
+    torch.testing.assert_close(freeze(module, x, "float32")(x), module(x))

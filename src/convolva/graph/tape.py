@@ -18,7 +18,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from convolva.errors import InputError
 from convolva.graph import torch_internals
-from convolva.graph.calls import QUERIES, SIZE_QUERIES, name_of, substituted, tensors_in
+from convolva.graph.calls import QUERIES, SIZE_QUERIES, name_of, substituted, tensors_in, unpatched
 from convolva.graph.torch_internals import DispatchHook, TreeSpec, storage_id, tree_flatten, tree_unflatten
 
 
@@ -120,7 +120,7 @@ class _Recorder(TorchFunctionMode):
     @torch_internals.never_compiled
     def __torch_function__(self, function: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
         torch_internals.leave_compiled_code()
-        kwargs = kwargs or {}
+        function, kwargs = unpatched(function), kwargs or {}
         if function in SIZE_QUERIES and self.registers.get(args[0]) in self.ragged:
             raise NotRepeatable("the shapes of its tensors depend on their values")
         if function in QUERIES or name_of(function) == torch_internals.SET_GRAD_ENABLED:

@@ -12,11 +12,12 @@ import torch
 from torch import Tensor, nn
 from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
 from torch.autograd import forward_ad
+from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._device import DeviceContext
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import TreeSpec, tree_flatten, tree_leaves, tree_unflatten
 
-__all__ = ["TreeSpec", "tree_flatten", "tree_leaves", "tree_unflatten"]
+__all__ = ["StorageWeakRef", "TreeSpec", "tree_flatten", "tree_leaves", "tree_unflatten"]
 
 _C: Any = torch._C
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -46,7 +47,7 @@ def share_state(module: nn.Module, other: nn.Module) -> None:
 # Tensors
 
 UNSEEN = "An accelerated result was used where Convolva could not see it. Clone it first."
-# Some releases have this only in their CUDA builds. Without it, just a writable address can be refused.
+# Some releases have this only in their CUDA builds. Without it, reading a tensor without memory crashes.
 GUARDS_READS = hasattr(_C, "_set_storage_data_ptr_access_error_msg")
 
 version: Callable[[Tensor], int] = attrgetter("_version")  # how often it has been written in place
@@ -65,15 +66,26 @@ def layout_test(tensors: Sequence[Tensor]) -> Callable[[], bool]:
 
 
 def without_memory(shape: Sequence[int], strides: Sequence[int]) -> Tensor:
-    """A float32 tensor on the CPU, of which views can be made. Reading it raises an error."""
+    """A float32 tensor on the CPU, of which views can be made. Where PyTorch `GUARDS_READS`, a read raises an error."""
     extent = 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
     nowhere = _C._construct_storage_from_data_pointer(0, torch.device("cpu"), 4 * extent)
     x = torch.empty(0, dtype=torch.float32, device="cpu").set_(nowhere, 0, tuple(shape), tuple(strides))
     if GUARDS_READS:
         _C._set_storage_data_ptr_access_error_msg(storage_id(nowhere), UNSEEN)
-    else:
-        _C._set_throw_on_mutable_data_ptr(x)
     return x
+
+
+def unwritable_like(template: Tensor) -> tuple[Tensor, StorageWeakRef]:
+    """With untouched memory of its own, which cannot be written or exported, and a weak reference to that."""
+    x = torch.empty_strided(template.shape, template.stride(), dtype=torch.float32, device="cpu")
+    _C._set_throw_on_mutable_data_ptr(x)
+    return x, StorageWeakRef(x.untyped_storage())
+
+
+def explain(error: BaseException | None) -> None:
+    """PyTorch blames `torch.compile` when it refuses the address of such a tensor."""
+    if isinstance(error, RuntimeError) and str(error).startswith("Cannot access data pointer of Tensor (e.g. Fake"):
+        error.add_note(UNSEEN)
 
 
 @contextmanager

@@ -19,7 +19,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from convolva.graph import torch_internals
-from convolva.graph.calls import QUERIES, Caller, name_of
+from convolva.graph.calls import QUERIES, Caller, name_of, unpatched
 from convolva.graph.nodes import Foreign, Graph, Input, Use, Weight
 from convolva.graph.recognise import recognise
 from convolva.graph.recorder import Recorder, Unmatched
@@ -77,7 +77,7 @@ class Tracer(Recorder, TorchFunctionMode):
         self._family: dict[int, list[Tensor]] = {}  # the tensors that share its memory. This also keeps ids unique
 
     def __torch_function__(self, function: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
-        kwargs, name = kwargs or {}, name_of(function)
+        kwargs, name = kwargs or {}, name_of(function := unpatched(function))
         if name == "device":
             return torch.device("cpu")
         if function in QUERIES or name == torch_internals.SET_GRAD_ENABLED:

@@ -47,6 +47,7 @@ class Pending:
         self._written: set[int] = set()
         self._placeholders: list[weakref.ref[Placeholder]] = []
         self._replayed: dict[Transition, Replayed] = {}
+        self._lent: list[torch_internals.StorageWeakRef] = []  # the memory of placeholders, where they need any
 
     def concerns(self, arguments: Iterable[Any], only_reads: bool = False) -> bool:
         """Whether a call on these could need a result, or change a source."""
@@ -164,15 +165,28 @@ class Pending:
             return result
         if call.returns == "same":
             return first
+        template = call.template if torch_internals.GUARDS_READS or call.template is None else self._lend(call.template)
         if call.differentiable:
             with no_function_modes(), no_dispatch_modes():
-                result = Link.apply(self._replayed, call, call.template, *map(operands.__getitem__, call.operands))
-        elif call.template is None:
+                result = Link.apply(self._replayed, call, template, *map(operands.__getitem__, call.operands))
+        elif template is None:
             return first
         else:
             with no_dispatch_modes():
-                result = call.template.data
+                result = template.data
         return result if result is first else self._hand_out(result, call.results[0])
+
+    def _lend(self, template: Tensor) -> Tensor:
+        """Where PyTorch cannot refuse a read, an alias that we have not heard of must have memory to read.
+
+        Any use of that alias `concerns` us, and the flush then finds that the memory is still held.
+        """
+        with no_function_modes(), no_dispatch_modes():
+            x, memory = torch_internals.unwritable_like(template)
+        self._lent.append(memory)
+        self._read.add(memory.cdata)
+        self._written.add(memory.cdata)
+        return x
 
     def _hand_out(self, x: Any, known: Handle) -> Placeholder:
         x.__class__, x.debtor, x.handle = Placeholder, self, known
@@ -198,13 +212,16 @@ class Pending:
                 try:
                     if not (linked or self._private) and (cuts := find_cuts(self.calls, roots)):
                         new_part = partial(Pending, self._memo, self._context, self.thread_state, private=True)
-                        return run_in_parts(self.calls, sources, alive, cuts, new_part)
-                    outputs = tuple(x.handle for x in roots)
-                    values = self._replay(sources, outputs) if linked else self.program(outputs)(sources)
-                    fill(roots, values, [x for x in alive if "root" in vars(x)], attach=not linked)
+                        run_in_parts(self.calls, sources, alive, cuts, new_part)
+                    else:
+                        outputs = tuple(x.handle for x in roots)
+                        values = self._replay(sources, outputs) if linked else self.program(outputs)(sources)
+                        fill(roots, values, [x for x in alive if "root" in vars(x)], attach=not linked)
                 finally:
                     for x in alive:
                         release(x)
+            if not all(memory.expired() for memory in self._lent):
+                raise RuntimeError(torch_internals.UNSEEN)
 
     def root_handle(self, x: Any) -> Handle | None:
         """If this is one of its placeholders, and not a view."""

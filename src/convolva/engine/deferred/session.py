@@ -15,7 +15,7 @@ from convolva.engine.deferred.pending import Pending
 from convolva.engine.deferred.placeholder import Placeholder
 from convolva.engine.native_call import Context
 from convolva.graph import torch_internals
-from convolva.graph.calls import QUERIES, name_of
+from convolva.graph.calls import QUERIES, name_of, unpatched
 from convolva.graph.recognise import MOVES_ONLY, RULES
 from convolva.graph.recorder import Unmatched
 from convolva.graph.torch_internals import DispatchHook, ThreadState, no_function_modes, no_subclass_functions
@@ -54,6 +54,7 @@ class Session(TorchFunctionMode):
     def __exit__(self, *exception: Any) -> None:
         super().__exit__(*exception)
         self._hook.__exit__(*exception)
+        torch_internals.explain(exception[1])
         self.flush()
 
     @contextmanager
@@ -82,6 +83,7 @@ class Session(TorchFunctionMode):
         kwargs = kwargs or {}
         if torch.compiler.is_compiling():
             return function(*args, **kwargs)
+        function = function if function in RULES else unpatched(function)
         on_placeholder = bool(args) and type(args[0]) is Placeholder
         if function in RULES:
             if on_placeholder or function not in MOVES_ONLY:
