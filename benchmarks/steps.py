@@ -15,7 +15,7 @@ import sys
 import torch
 from processes import TUNED_MALLOC
 from side_by_side import geometric_mean, heading, race, row
-from subjects import define
+from subjects import define, noise
 
 import convolva
 
@@ -42,7 +42,7 @@ def stepper(network, x, contender):
 
 def measure(subjects, contenders, rounds):
     for name, _, batch in (subject.rpartition(":") for subject in subjects):
-        network, x = define(name), torch.randn(int(batch), *((1, 28, 28) if name == "lenet" else (3, 224, 224)))
+        network, x = define(name), noise(name, int(batch))
         yield race({who: stepper(copy.deepcopy(network), x, who) for who in contenders}, rounds)
 
 

@@ -51,6 +51,11 @@ def trained(name):
     return network.eval()
 
 
+def noise(name, batch):
+    """An input for that network."""
+    return torch.randn(batch, *((1, 28, 28) if name == "lenet" else (3, 224, 224)))
+
+
 def images(folder, count, height, width):
     """Normalised photos from all over a folder, or noise without one."""
     if folder is None:
