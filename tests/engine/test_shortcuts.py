@@ -2,6 +2,7 @@
 
 import cProfile
 import sys
+from functools import partial
 from unittest.mock import patch
 
 import numpy as np
@@ -49,6 +50,7 @@ def test_random_stock_networks_that_are_tampered_with(seed):
 @pytest.mark.parametrize(
     "make",
     [
+        lambda: nn.MaxPool2d(2),
         lambda: nets.create("lenet", classes=4, channels=3, size=32),
         lambda: nets.create("mobilenet_v2", classes=4, size=32),
         lambda: torchvision.models.googlenet(init_weights=False, aux_logits=False),
@@ -66,6 +68,17 @@ def test_other_code_always_runs_and_so_does_what_reads_an_array(x):
     assert not skips_python(lambda: own(x))
     (fast := accelerate(stock(1))).block.use_res_connect = np.ones(1)
     assert not skips_python(lambda: fast(x))
+
+
+@torch.no_grad()
+def test_state_behind_a_borrowed_method_or_a_partial(x):
+    module, outside = nn.Sequential(nn.Conv2d(CHANNELS, 4, 1), nn.ReLU()), nn.LeakyReLU()
+    leaky = partial(nn.functional.leaky_relu)
+    for forward, settings in ((outside.forward, vars(outside)), (leaky, leaky.keywords)):
+        module[1].forward = forward
+        skips_python(partial(fast := accelerate(module), x))
+        settings["negative_slope"] = 0.5
+        torch.testing.assert_close(fast(x), module(x))
 
 
 @torch.no_grad()

@@ -6,10 +6,11 @@ Objects are compared by identity, and tensors by their layout too. No version co
 from __future__ import annotations
 
 import builtins
+from collections import OrderedDict
 from collections.abc import Hashable, Iterator, Mapping
 from itertools import chain
 from operator import is_
-from types import BuiltinFunctionType, CodeType, FunctionType, ModuleType
+from types import BuiltinFunctionType, CodeType, FunctionType, GetSetDescriptorType, MethodDescriptorType, ModuleType
 from typing import Any
 
 from torch import Tensor, nn
@@ -21,6 +22,8 @@ from convolva.graph.torch_internals import is_plain, layout_test
 Codes = dict[CodeType, dict[str, Any]]  # each with its globals
 
 _PACKAGES = "torch", "torchvision", "convolva", "math", "warnings"  # not `random`, `time` or NumPy
+_CONTAINERS = tuple, list, set, dict, OrderedDict
+_STATELESS = BuiltinFunctionType, GetSetDescriptorType, MethodDescriptorType, property, staticmethod, classmethod
 _HEAP_TYPE = 1 << 9  # among the flags of a class that can be patched
 
 
@@ -67,8 +70,8 @@ class Guards:
         if kind is Tensor or kind is nn.Parameter:
             require(is_plain(value) and not value.is_nested)
             self.tensors.append(value)
-        elif isinstance(value, tuple | list | set | dict):
-            self._containers += [] if isinstance(value, tuple) else [value]
+        elif kind in _CONTAINERS:
+            self._containers.append(value)
             for item in list(value.values() if isinstance(value, dict) else value):
                 self._follow(item)
         elif isinstance(value, nn.Module):
@@ -82,14 +85,19 @@ class Guards:
                 self._follow(value.__bases__)
         elif isinstance(value, FunctionType):
             if value.__code__ in self.codes:
+                cells = value.__closure__ or ()
                 self._attributes += [(value, "__code__"), (value, "__defaults__")]
+                self._attributes += [(cell, "cell_contents") for cell in cells]
+                for cell in cells:
+                    self._follow(cell.cell_contents)
         else:
-            require(kind is BuiltinFunctionType or hasattr(kind, "__get__"))
+            require(kind in _STATELESS)
 
     def _follow_members(self, owner: object) -> None:
         self._containers.append(members := vars(owner))
         for name, value in list(members.items()):
-            if name in self._names or isinstance(value, FunctionType):  # special methods run without being named
+            # Special methods run without being named, and a child's name may be computed.
+            if name in self._names or issubclass(type(value), FunctionType | nn.Module):
                 self._follow(value)
 
     def _follow_globals(self, code: CodeType, namespace: dict[str, Any]) -> None:

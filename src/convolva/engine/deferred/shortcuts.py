@@ -7,10 +7,9 @@ does the same again for as long as its `Guards` hold.
 from __future__ import annotations
 
 import sys
-from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from types import FrameType
 from typing import Any
 
@@ -28,7 +27,7 @@ from convolva.graph.torch_internals import LAYER_MODULES, ThreadState, is_plain,
 _TRUSTED = *LAYER_MODULES, "torchvision.models.", "torchvision.ops.", "convolva.nets."
 _HANDLERS = handle_torch_function.__code__, Session.__torch_function__.__code__
 _PERIOD = 32  # watching is slow, so of this many calls that have no shortcut, only three are watched
-_MOST_KINDS = 64  # of input and mode
+_KEPT_KINDS = 32  # of input and mode
 
 NewSession = Callable[[Observer | None], Session]
 
@@ -97,40 +96,47 @@ def _kind_of_call(module: nn.Module, x: Any) -> Hashable:
     return id(module), state, x.dtype, x.shape, x.stride(), x.requires_grad
 
 
+@dataclass
+class _History:
+    """Of one kind of call."""
+
+    shortcut: _Shortcut | None = None
+    misses: int = 0
+    codes: Codes = field(default_factory=dict)  # that ran when it was last watched
+
+
 class Shortcuts:
     def __init__(self) -> None:
-        self._known: dict[Hashable, _Shortcut] = {}
-        self._misses = Counter[Hashable]()
-        self._codes: Codes = {}  # that ran in the last call that was watched
+        self._histories: dict[Hashable, _History] = {}
 
     def call(self, module: nn.Module, x: Any, new_session: NewSession) -> Any:
-        if shortcut := self._known.get(kind := _kind_of_call(module, x)):
-            if shortcut.guards.hold():
-                return shortcut(x)
-            self._known = {}  # the others too would keep alive what has been replaced
-        if kind and self._is_due(kind):
-            return self._watched(kind, module, x, new_session)
+        kind = _kind_of_call(module, x)
+        if history := self._histories.get(kind):
+            if shortcut := history.shortcut:
+                if shortcut.guards.hold():
+                    return shortcut(x)
+                for each in list(self._histories.values()):  # the others too would keep alive what has been replaced
+                    each.shortcut = None
+            history.misses += 1
+            if history.misses % _PERIOD < 3 and sys.getprofile() is None:
+                return _watched(history, module, x, new_session)
+        elif kind:  # a first call has much to do already
+            self._histories = dict([*self._histories.items(), (kind, _History())][-_KEPT_KINDS:])
         with new_session(None):
             return module(x)
 
-    def _is_due(self, kind: Hashable) -> bool:
-        """Not in a first call, which has much to do already, nor under someone else's profiler."""
-        if len(self._misses) > _MOST_KINDS:
-            self._known, self._misses = {}, Counter()
-        self._misses[kind] = (misses := self._misses[kind]) + 1
-        return misses > 0 and misses % _PERIOD < 3 and sys.getprofile() is None
 
-    def _watched(self, kind: Hashable, module: nn.Module, x: Tensor, new_session: NewSession) -> Any:
-        """The guards are made beforehand, for the code that ran last time, so that a change during the call shows."""
-        guards, watch = None, _Watch()
+def _watched(history: _History, module: nn.Module, x: Tensor, new_session: NewSession) -> Any:
+    """The guards are made beforehand, for the code that ran last time, so that a change during the call shows."""
+    guards, watch = None, _Watch()
+    with suppress(Unmatched):
+        guards = Guards(module, history.codes) if history.codes else None
+    with (session := new_session(watch.give_up)):
+        result = watch.run(module, x)
+        pending = session.uninterrupted()
+        output = pending and pending.root_handle(result)
+    history.codes = watch.codes if output else {}
+    if guards and pending and output and watch.codes.keys() == guards.codes.keys() and guards.hold():
         with suppress(Unmatched):
-            guards = Guards(module, self._codes) if self._codes else None
-        with (session := new_session(watch.give_up)):
-            result = watch.run(module, x)
-            pending = session.uninterrupted()
-            output = pending and pending.root_handle(result)
-        self._codes = watch.codes if output else {}
-        if guards and pending and output and watch.codes.keys() == guards.codes.keys() and guards.hold():
-            with suppress(Unmatched):
-                self._known[kind] = _shortcut(guards, pending, x, output, result)
-        return result
+            history.shortcut = _shortcut(guards, pending, x, output, result)
+    return result
