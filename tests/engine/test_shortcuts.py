@@ -42,6 +42,12 @@ def test_any_change_shows_in_the_next_call(name, x):
         assert any(differences(observe(twins[1], twins[1], x, "backward", 0), untouched))
 
 
+def test_a_gradient_of_a_gradient_applies_a_patch_once(x):
+    twins = stock(1), stock(1)
+    with tampered("functional", twins):
+        assert not disagreement(accelerate(twins[0]), twins, x, "twice", 0)
+
+
 @pytest.mark.parametrize("seed", range(10))
 def test_random_stock_networks_that_are_tampered_with(seed):
     random_modules.compare_stock(seed)

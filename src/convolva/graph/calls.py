@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Iterable, Iterator
-from types import BuiltinFunctionType, FrameType, MethodWrapperType
+from types import BuiltinFunctionType, FrameType, MethodWrapperType, SimpleNamespace
 from typing import Any
 
 import torch
@@ -29,6 +29,7 @@ QUERIES = SIZE_QUERIES | _queries(_OTHER_QUERIES)
 
 _STOCK = {owner: {name: getattr(owner, name, None) for name in dir(owner)} for owner in (nn.functional, Tensor)}
 _STOCK_IDS = {id(function) for functions in _STOCK.values() for function in functions.values()}
+functional = SimpleNamespace(**_STOCK[nn.functional])  # to repeat a call, on which any patch has had its effect
 
 
 def unpatched(function: Any) -> Any:

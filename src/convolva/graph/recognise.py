@@ -102,7 +102,7 @@ class _ZeroPad:
     sides: tuple[int, ...]
 
     def __call__(self, x: Tensor) -> Tensor:
-        return functional.pad(x, self.sides)
+        return torch.constant_pad_nd(x, self.sides)
 
 
 @rule("pad", moves_only=True)

@@ -77,7 +77,7 @@ class Conv(FusingOp):
             convolution.data_gradient(s, dy.image, *wanted)
 
     def replay(self, inputs: Sequence[Tensor], weights: Sequence[Tensor | None]) -> Tensor:
-        from torch.nn import functional
+        from convolva.graph.calls import functional
 
         window = self.window
         padded = functional.pad(inputs[0], (window.before[1], window.after[1], window.before[0], window.after[0]))

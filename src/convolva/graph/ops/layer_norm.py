@@ -28,7 +28,7 @@ class LayerNorm(CoreOp):
         layer_norm(s, operands.inputs[0], weight, bias, self.eps, operands.output)
 
     def replay(self, inputs: Sequence[Tensor], weights: Sequence[Tensor | None]) -> Tensor:
-        from torch.nn import functional
+        from convolva.graph.calls import functional
 
         x, (weight, bias) = inputs[0].movedim(1, -1), weights
         return functional.layer_norm(x, x.shape[-1:], weight, bias, self.eps).movedim(-1, 1)

@@ -65,7 +65,7 @@ class BatchNorm(NormOp):
         return batch_norm.backward(s, sums, affine, x, self.training, gradients.of_weight(0), gradients.of_weight(1))
 
     def replay(self, inputs: Sequence[Tensor], weights: Sequence[Tensor | None]) -> Tensor:
-        from torch.nn import functional
+        from convolva.graph.calls import functional
 
         mean, variance = (None, None) if self.training else weights[2:]
         return functional.batch_norm(inputs[0], mean, variance, weights[0], weights[1], self.training, 0.0, self.eps)

@@ -75,7 +75,7 @@ class Pool(_OverRanges):
         return Footprint(self.window.size[axis], self.window.stride[axis])
 
     def replay(self, inputs: Sequence[Tensor], weights: Sequence[Tensor | None]) -> Tensor:
-        from torch.nn import functional
+        from convolva.graph.calls import functional
 
         geometry = self.window.size, self.window.stride, self.window.before
         if self.maximum:
@@ -102,7 +102,7 @@ class AdaptivePool(_OverRanges):
         return Footprint.adaptive(inputs, outputs)
 
     def replay(self, inputs: Sequence[Tensor], weights: Sequence[Tensor | None]) -> Tensor:
-        from torch.nn import functional
+        from convolva.graph.calls import functional
 
         pool = functional.adaptive_max_pool2d if self.maximum else functional.adaptive_avg_pool2d
         return pool(inputs[0], self.size)
@@ -127,6 +127,6 @@ class Upsample(_OverRanges):
         return Footprint(1, inputs, outputs)
 
     def replay(self, inputs: Sequence[Tensor], weights: Sequence[Tensor | None]) -> Tensor:
-        from torch.nn import functional
+        from convolva.graph.calls import functional
 
         return functional.interpolate(inputs[0], self.size)
