@@ -15,7 +15,7 @@ from convolva.engine.deferred.pending import Pending
 from convolva.engine.deferred.placeholder import Placeholder
 from convolva.engine.native_call import Context
 from convolva.graph import torch_internals
-from convolva.graph.calls import QUERIES, name_of
+from convolva.graph.calls import QUERIES, name_of, unpatched
 from convolva.graph.recognise import MOVES_ONLY, RULES
 from convolva.graph.recorder import Unmatched
 from convolva.graph.torch_internals import DispatchHook, ThreadState, no_function_modes, no_subclass_functions
@@ -41,6 +41,7 @@ class Session(TorchFunctionMode):
         super().__init__()
         self._memo, self._context, self._observer = memo, context, observer
         self._pending: Pending | None = None
+        self._started = 0  # how many there have been
         self._hook = DispatchHook(self._dispatch)
         # Checkpointing inside the module runs a part of it again later, on PyTorch, which has to save the same tensors.
         self._outer_hooks = ThreadState(*ThreadState.now()).saved_tensor_hooks
@@ -53,6 +54,7 @@ class Session(TorchFunctionMode):
     def __exit__(self, *exception: Any) -> None:
         super().__exit__(*exception)
         self._hook.__exit__(*exception)
+        torch_internals.explain(exception[1])
         self.flush()
 
     @contextmanager
@@ -66,6 +68,10 @@ class Session(TorchFunctionMode):
             self._memo, self._context = outer
             self.flush()
 
+    def uninterrupted(self) -> Pending | None:
+        """All the calls that have been deferred, unless there has been a flush."""
+        return self._pending if self._started == 1 and self._pending and not self._pending.done else None
+
     def flush(self, unseen: bool = False) -> None:
         pending, self._pending = self._pending, None
         if pending:
@@ -77,6 +83,7 @@ class Session(TorchFunctionMode):
         kwargs = kwargs or {}
         if torch.compiler.is_compiling():
             return function(*args, **kwargs)
+        function = function if function in RULES else unpatched(function)
         on_placeholder = bool(args) and type(args[0]) is Placeholder
         if function in RULES:
             if on_placeholder or function not in MOVES_ONLY:
@@ -121,6 +128,7 @@ class Session(TorchFunctionMode):
             raise Unmatched
         pending = Pending(self._memo, self._context, thread_state)
         result = pending.record(function, args, kwargs)
+        self._started += 1
         if not pending.done:
             self._pending = pending
         return result
