@@ -43,7 +43,6 @@ def for_training(resize: Resize) -> Resize:
     """What decodes the images of a run with this resize. Only one that the release began has `upper_byte_from`."""
     if resize.upper_byte_from is None:
         return resize
-    # The search for duplicates, on which the split rests, looks at images again through `levels` alone.
     levels = resize.levels or (_UPPER_BYTE if resize.upper_byte_from == 0 else None)
     return _Released(resize.height, resize.width, resize.fit, resize.channels, levels, grey_levels=resize.levels)
 

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from convolva.engine.activations import require_forward
+from convolva.nets.blocks import GlobalAveragePool
 
 Maps = Tensor | tuple[Tensor, ...]
 
@@ -20,6 +21,10 @@ class Head(nn.Module):
     """`forward` takes the outputs of the stages in `taps`, one argument each, and returns raw maps."""
 
     taps: tuple[int, ...]
+
+    def pooling(self) -> nn.Module:
+        """From the deepest map to a vector."""
+        return GlobalAveragePool()
 
     def with_features(self, *tapped: Tensor) -> tuple[Maps, Tensor]:
         """The raw maps, and a feature vector for each image: the mean of each channel of the deepest stage."""
@@ -61,6 +66,10 @@ class TaskNetwork(nn.Module):
     def after(self, stages: int) -> TaskNetwork:
         """The rest of this network, with the same weights."""
         return TaskNetwork(self.stages[stages:], self.head, stages)
+
+    def embedding(self) -> nn.Module:
+        """From images to feature vectors, with the same weights."""
+        return nn.Sequential(self.stages, self.head.pooling())
 
     def _crossing(self, stages: int) -> list[int]:
         """Those of the first `stages` whose outputs are needed after them. The images count as stage -1."""
@@ -111,6 +120,9 @@ class LinearHead(Head):
 
     def forward(self, x: Tensor) -> Tensor:
         return self.dense(self.dropout(self.pool(x)))
+
+    def pooling(self) -> nn.Module:
+        return self.pool
 
     def with_features(self, *tapped: Tensor) -> tuple[Maps, Tensor]:
         """What the dense layer takes. A flattened map is blurred first, because statistics of it would show images."""

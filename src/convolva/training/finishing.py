@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import timeit
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -22,6 +24,7 @@ from convolva.report.evidence import Evidence
 from convolva.report.page import write_report
 from convolva.report.run_record import RunRecord, as_csv
 from convolva.report.verdict import judged
+from convolva.tasks.choices import is_large
 from convolva.tasks.config import Config
 from convolva.tasks.decoder import Predictions
 from convolva.training import checkpoint
@@ -72,13 +75,22 @@ def finish(fitted: Fitted, run: TrainingRun) -> Model:
     }
     _save(run.out, config, weights, files)
     write_report(run.out / folder.REPORT, evidence[-1], model.build(), from_training=True)
-    model.warm_up()
-    if len(record.history) > 1 and len(images.val) and not run.options.folds:
-        run.say(f"Kept epoch {record.best.number}, the best by validation")
+    if record.best.number != record.history[-1].number:
+        run.say(f"Kept epoch {record.best.number}, which validated clearly better than the later ones")
+    run.say(_cost(model, len(weights), setup))
     for name, threshold in config.thresholds.items():
         run.say(f"The threshold for {name} is {threshold:g}")
     run.say("\n".join([*(one.headline() for one in record.evaluations), str(record.evaluations[-1].verdict)]))
     return model
+
+
+def _cost(model: Model, nbytes: int, setup: Setup) -> str:
+    """Running it also leaves its plan in the cache, for `predict`."""
+    pixels = setup.images.store.take(setup.images.train[:1])
+    seconds = min(timeit.repeat(partial(model.maps, pixels), number=1, repeat=3))
+    cost = f"The model is {nbytes / 1e6:,.1f} MB, and takes {seconds * 1000:,.1f} ms an image here."
+    smaller = f" --model {setup.learner.small_backbone} gives a smaller and faster one."
+    return cost + smaller * is_large(model.config.network)
 
 
 def _evidence(model: Model, setup: Setup, scored: Scored, record: RunRecord) -> Evidence:

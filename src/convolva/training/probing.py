@@ -8,11 +8,11 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from convolva.inference.batches import batch_size, in_batches
 from convolva.report.run_record import Epoch
 from convolva.tasks.decoder import Predictions
 from convolva.tasks.evaluation import Mistake
 from convolva.tasks.network import ProbeSite
+from convolva.training.features import feature_vectors
 from convolva.training.linear_probe import Examples, LinearProbe, Solution
 from convolva.training.loader import ImageLoader, tensors
 from convolva.training.run import TrainingRun
@@ -62,21 +62,13 @@ def find_suspects(setup: Setup, examples: Examples) -> list[Mistake]:
 
 def features_of(setup: Setup, site: ProbeSite, run: TrainingRun) -> Examples:
     """Of the training and then the validation images."""
-    known, backend = setup.known, run.backend
+    known = setup.known
     features = np.empty((len(known), site.dense.in_features), np.float32)
     at_hand = np.isin(known, list(setup.features))
     for position in np.flatnonzero(at_hand):
         features[position] = setup.features[known[position]]
-    loader = ImageLoader(setup, known, backend)
-    if missing := np.flatnonzero(~at_hand).tolist():
-        forward = backend.forward(lambda: site.features, setup.config)
-
-        def work(positions: list[int], threads: int | None) -> int:
-            features[positions] = forward(loader.pixels(positions, None), threads)[0]
-            return len(positions)
-
-        with run.progress("Computing features", len(missing)) as advance:
-            for count in in_batches(work, missing, batch_size(setup.config, backend)):
-                advance(count)
+    if not at_hand.all():
+        features[~at_hand] = feature_vectors(site.features, setup.config, setup.images.store, known[~at_hand], run)
+    loader = ImageLoader(setup, known, run.backend)
     targets = loader.targets(positions := np.arange(len(known)), loader.warp(positions, None))
     return Examples(torch.from_numpy(features), tensors(targets, torch.device("cpu")))

@@ -29,7 +29,7 @@ class Setup:
     images: Prepared
     fingerprint: str  # a checkpoint resumes only under the same
     steered: bool = True  # the validation images, if there are any, choose the epoch to keep. Otherwise it is the last.
-    # By place in the store, what the untrained network's probe site is known to give for some images.
+    # By place in the store, what the network's `embedding` gives for some images, until it is trained.
     features: Mapping[int, np.ndarray] = field(default_factory=dict)
 
     @property

@@ -122,8 +122,7 @@ class ClassifyLearner(Learner[ClassifySettings]):
         cast(LinearHead, network.head).dropout.p = self.recipe.dropout
 
     def probe_site(self, network: TaskNetwork) -> ProbeSite:
-        head = cast(LinearHead, network.head)
-        return ProbeSite(nn.Sequential(network.stages, head.pool), head.dense)
+        return ProbeSite(network.embedding(), cast(LinearHead, network.head).dense)
 
     def suspects(self, features: Tensor, samples: Sequence[Sample]) -> list[Mistake]:
         return find_suspects(features, samples, self.config.names, self.multi_label)

@@ -1,0 +1,110 @@
+"""From choices to recipes, from recipes to networks, and from those to setups."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+import torch
+
+from convolva import nets, tasks
+from convolva.data.first_release import for_training, released_resize
+from convolva.data.prepare import Prepared
+from convolva.data.records import Dataset, Sample
+from convolva.data.resize import Resize
+from convolva.data.statistics import DatasetStatistics, pixel_moments
+from convolva.data.store import Store, decode
+from convolva.errors import InputError
+from convolva.model import folder
+from convolva.nets.files import Unavailable
+from convolva.tasks.choices import Choices
+from convolva.tasks.config import Config
+from convolva.tasks.network import TaskNetwork
+from convolva.tasks.recipe import Recipe
+from convolva.training.recipes import propose_recipe
+from convolva.training.run import TrainingRun
+from convolva.training.setup import Setup, spread
+
+_SAMPLED = 256  # images, to measure their mean and spread
+
+
+class Builder:
+    """`dataset` has no test split. A recipe's network is built once, however often it is asked for."""
+
+    def __init__(self, task: tasks.Task, dataset: Dataset, statistics: DatasetStatistics, run: TrainingRun) -> None:
+        self._task, self._dataset, self._statistics, self._run = task, dataset, statistics, run
+        self._drafts: dict[str, tuple[Config, TaskNetwork]] = {}
+        self._large_only = False
+
+    def propose(self, choices: Choices) -> Recipe:
+        choices = replace(choices, large=choices.large or self._large_only)
+        return propose_recipe(self._task.learner, self._dataset, self._statistics, self._run.options, choices)
+
+    def first_recipe(self) -> Recipe:
+        """The cautious one. Offline, the large backbone's weights may be the only ones at hand."""
+        try:
+            self.draft(self.propose(Choices()))
+        except Unavailable as error:
+            self._large_only = True
+            try:
+                self.draft(self.propose(Choices()))
+            except Unavailable:
+                raise error from None
+        return self.propose(Choices())
+
+    def draft(self, recipe: Recipe) -> tuple[Config, TaskNetwork]:
+        """Without pretrained weights, the configuration still lacks its normalisation."""
+        if (key := repr((recipe.model, recipe.size, recipe.settings))) not in self._drafts:
+            start, statistics = self._run.start, self._statistics
+            weights = None if recipe.transfer == "none" else _starting_weights(recipe.model, self._run)
+            channels = 1 if statistics.grey and not weights else 3
+            resize = Resize(*recipe.size, recipe.fit, channels, statistics.levels, statistics.exposures)
+            if start.format == 1 and start.progress:
+                resize = released_resize(resize, self._dataset.samples, pretrained=bool(weights))
+            names = self._dataset.names
+            config = Config(
+                self._task.name, recipe.model, names, start.resize or resize, (), (), settings=recipe.settings
+            )
+            if weights:
+                config = replace(config, mean=weights.mean, std=weights.std, pretrained=weights.provenance)
+            # Its random weights do not depend on which others were drafted before it.
+            torch.default_generator.manual_seed(self._run.seed)
+            self._drafts[key] = config, self._task.learner.build(config, weights)
+        return self._drafts[key]
+
+    def setup(self, recipe: Recipe, images: Prepared) -> Setup:
+        """The images are decoded again if the recipe has another size."""
+        config, network = self.draft(recipe)
+        if (resize := for_training(config.resize)) != images.store.resize:
+            images = replace(images, store=self._decoded(images.store.samples, resize))
+        if not config.mean:  # with no pretrained weights to follow, the training images standardise the input
+            mean, std = pixel_moments(images.store.take([index]) for index in spread(images.train, _SAMPLED))
+            config = replace(config, mean=mean, std=std)
+        trained = replace(self._dataset, samples=tuple(images.store.samples_at(images.train)))
+        learner = self._task.learner(config, recipe, trained)
+        learner.regularise(network)
+        return Setup(network, learner, images, fingerprint="")
+
+    def trial_setup(self, images: Prepared, recipe: Recipe, indices: np.ndarray) -> Setup:
+        """To train on the images at `indices`, which are the only ones that are decoded for another size."""
+        if (resize := for_training(self.draft(recipe)[0].resize)) == images.store.resize:
+            return self.setup(recipe, replace(images, train=indices))
+        store = self._decoded(images.store.samples_at(indices), resize)
+        return self.setup(recipe, replace(images, store=store, train=np.arange(len(indices))))
+
+    def _decoded(self, samples: Sequence[Sample], resize: Resize) -> Store:
+        with self._run.progress("Reading images", len(samples)) as advance:
+            store = decode(samples, resize, advance)
+        if store.left_out:
+            raise InputError(f"{store.left_out[0].name} changed while it was being read. Run the command again.")
+        return store
+
+
+def _starting_weights(network: str, run: TrainingRun) -> nets.Weights:
+    """A run keeps the normalisation that it began with: the checkpoint's, or the network's usual one."""
+    weights = nets.weights_for(network, run.options.weights)
+    if run.start.progress:
+        mean, std = run.start.normalisation or (weights.mean, weights.std)
+        return replace(weights, mean=tuple(mean), std=tuple(std))
+    return (weights.file and folder.weights_record(weights.file)) or weights
