@@ -2,6 +2,7 @@
 
 import csv
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -15,8 +16,8 @@ from scipy.spatial.distance import mahalanobis
 from sklearn.decomposition import PCA
 
 import convolva
-from convolva.inference.familiarity import detail, directions
-from convolva.training.familiarity import FALSE_ALARMS, choose_cutoff, fit_gaussian
+from convolva.inference.familiarity import appearance, directions
+from convolva.training.familiarity import FALSE_ALARMS, choose_cutoff, fit_bounds, fit_gaussian
 
 FILE = "familiarity.safetensors"
 BLANK = np.full((24, 24, 3), 45, np.uint8)
@@ -42,9 +43,25 @@ def test_the_cutoff_holds_for_new_images_even_where_the_learned_ones_are_nearer(
     assert 0.002 < np.clip(2 - np.array(cutoffs), 0, 1).mean() < most
 
 
-def test_a_letterbox_gives_a_blank_frame_no_detail():
-    padded = np.pad(BLANK, ((5, 5), (0, 0), (0, 0)), constant_values=114)
-    assert detail(np, padded[None]) == 0 and detail(np, NOISE).all()
+def test_a_blank_frame_is_out_of_bounds_even_in_a_letterbox():
+    def padded(images):
+        return np.pad(images, ((0, 0), (5, 5), (0, 0), (0, 0)), constant_values=114)
+
+    lowest, _ = fit_bounds([padded(BLANK + NOISE // 255)])
+    assert (appearance(np, padded(BLANK[None])) < lowest).any()
+
+
+def test_features_that_tell_nothing_still_leave_colour_and_contrast(run_folder, data):
+    familiarity = replace(convolva.load(run_folder).familiarity, cutoff=np.inf)
+    own = np.stack([*map(Image.open, sorted(data.glob("test/*/*.png")))])
+
+    def flagged(images):
+        features = np.ones((len(images), len(familiarity.gaussian.mean)), np.float32)
+        return familiarity.outputs(np, images, features)["unfamiliar"]
+
+    grey, faint, red = own[..., [1, 1, 1]], own // 4 + 40, own | np.uint8([224, 0, 0])
+    assert not flagged(own).any() and not flagged(own // 10 * 9).any()
+    assert all(flagged(images).all() for images in (grey, faint, red))
 
 
 def test_it_flags_strange_images_and_few_of_its_own_kind(run_folder, data):

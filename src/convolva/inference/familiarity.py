@@ -14,7 +14,11 @@ import safetensors.numpy
 if TYPE_CHECKING:
     from convolva.tasks.decoder import Array
 
-_GRID = 48  # pixels a side, at least, that `detail` looks at
+_GRID = 48  # pixels a side, at least, that `appearance` looks at
+_COARSEST = 8  # cells a side, below which a mean is of too few
+_OPPONENT = np.array([[4, 6, 3], [4, -6, 3], [4, 0, -6]], np.float32) / 12  # to brightness, red-green and yellow-blue
+_LEVELS = 48  # grey levels by which a mean moves as much as contrast does when it doubles
+_FAINT = 0.05  # grey levels of contrast, added so that none has a logarithm
 
 
 def directions(xp: ModuleType, features: Array) -> Array:
@@ -22,12 +26,21 @@ def directions(xp: ModuleType, features: Array) -> Array:
     return features / xp.clip(xp.sqrt((features * features).sum(1)), 1e-12, None)[:, None]
 
 
-def detail(xp: ModuleType, pixels: Array) -> Array:
-    """How much each image (n, h, w, c) varies in both directions at once. A blank frame has 0, even in a letterbox."""
-    _, height, width, _ = pixels.shape
+def appearance(xp: ModuleType, pixels: Array) -> Array:
+    """Statistics of images (n, h, w, c) that owe nothing to a network: mean colour, and log2 of contrast at each scale.
+
+    Contrast is the diagonal band of a Haar wavelet pyramid, of which a blank frame has none, even in a letterbox.
+    """
+    _, height, width, channels = pixels.shape
     grid = pixels[:, :: max(height // _GRID, 1), :: max(width // _GRID, 1)] * xp.ones(1, dtype=xp.float32)
-    down = grid[:, 1:] - grid[:, :-1]
-    return xp.abs(down[:, :, 1:] - down[:, :, :-1]).sum((1, 2, 3))
+    grid = grid @ xp.asarray(_OPPONENT) if channels == 3 else grid
+    statistics = [grid.mean((1, 2)) / _LEVELS]
+    while min(grid.shape[1:3]) >= _COARSEST:
+        rows, columns = (side // 2 * 2 for side in grid.shape[1:3])
+        a, b, c, d = (grid[:, top:rows:2, left:columns:2] for top in (0, 1) for left in (0, 1))
+        statistics.append(xp.log2(xp.abs(a - b - c + d).mean((1, 2)) + _FAINT))
+        grid = (a + b + c + d) / 4
+    return xp.concatenate(statistics, 1)
 
 
 @dataclass(frozen=True, eq=False)
@@ -50,25 +63,28 @@ class Familiarity:
 
     gaussian: Gaussian
     cutoff: float  # the longest distance that is familiar
-    least_detail: float  # below which an image is blank, whatever a weak network's features make of it
+    bounds: np.ndarray  # the lowest and the highest `appearance` that is familiar, whatever the features say
     weights: str  # the SHA-256 of the weights file that gave the features
 
     meanings: ClassVar[Mapping[str, str]] = {
-        "unfamiliar": "Whether the image is unlike the training images: its `distance` is above 1, or it is blank.",
+        "unfamiliar": "Whether the image is unlike the training images: by its `distance`, colour or contrast.",
         "distance": "How far its features lie from theirs, as a multiple of the cut-off.",
     }
 
     def outputs(self, xp: ModuleType, pixels: Array, features: Array) -> dict[str, Array]:
         """The arrays of `meanings`. `xp` is `numpy` to predict and `torch` to export."""
         distance = self.gaussian.distances(xp, features) / self.cutoff
-        familiar = (distance <= 1) & (detail(xp, pixels) >= self.least_detail)  # which NaN is not
+        statistics, bounds = appearance(xp, pixels), xp.asarray(self.bounds)
+        outside = ((statistics < bounds[0]) | (statistics > bounds[1])).any(1)
+        familiar = (distance <= 1) & ~outside  # which NaN is not
         return {"unfamiliar": ~familiar, "distance": distance}
 
     def to_bytes(self) -> bytes:
         arrays = {
             "mean": self.gaussian.mean,
             "components": np.ascontiguousarray(self.gaussian.components),
-            "limits": np.array([self.cutoff, self.least_detail]),
+            "cutoff": np.array([self.cutoff]),
+            "bounds": self.bounds,
             "weights_sha256": np.frombuffer(bytes.fromhex(self.weights), np.uint8),
         }
         return safetensors.numpy.save({**arrays, "checksum": _checksum(arrays)})
@@ -82,9 +98,8 @@ class Familiarity:
             raise ValueError("it is cut short, or is not a safetensors file") from error
         if not np.array_equal(arrays.pop("checksum", ()), _checksum(arrays)):
             raise ValueError("its checksum does not match")
-        cutoff, least_detail = arrays["limits"].tolist()
         gaussian = Gaussian(arrays["mean"], arrays["components"])
-        return cls(gaussian, cutoff, least_detail, arrays["weights_sha256"].tobytes().hex())
+        return cls(gaussian, arrays["cutoff"].item(), arrays["bounds"], arrays["weights_sha256"].tobytes().hex())
 
 
 def _checksum(arrays: Mapping[str, np.ndarray]) -> np.ndarray:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -12,7 +12,7 @@ import torch
 from convolva.data.folds import draw_folds
 from convolva.errors import InputError
 from convolva.inference.batches import batch_size, in_batches
-from convolva.inference.familiarity import Familiarity, Gaussian, detail, directions
+from convolva.inference.familiarity import Familiarity, Gaussian, appearance, directions
 
 if TYPE_CHECKING:
     from convolva.model import Model
@@ -46,9 +46,16 @@ def fit_familiarity(setup: Setup, model: Model, at_hand: np.ndarray | None = Non
         features = np.concatenate(list(in_batches(features_at, indices, batch_size(model.config, model.backend))))
     features = np.nan_to_num(features, posinf=0, neginf=0)
     distances = out_of_fold_distances(features, _folds(setup, indices))
-    least_detail = min(detail(np, images.store.take([index])).item() for index in indices) / 2
-    gaussian = fit_gaussian(features, _rank(features))
-    return Familiarity(gaussian, choose_cutoff(*np.split(distances, [len(train)])), least_detail, model.identity)
+    # Features that learned nothing favour no image, so the validation images are like any others.
+    cutoff = choose_cutoff(*np.split(distances, [len(train) if at_hand is None else len(rows)]))
+    bounds = fit_bounds(images.store.take([index]) for index in indices)
+    return Familiarity(fit_gaussian(features, _rank(features)), cutoff, bounds, model.identity)
+
+
+def fit_bounds(batches: Iterable[np.ndarray]) -> np.ndarray:
+    """From half of the least contrast among these images to twice the most, and as far beyond their colours."""
+    statistics = np.concatenate([appearance(np, pixels) for pixels in batches])
+    return np.stack([statistics.min(0) - 1, statistics.max(0) + 1])
 
 
 def fit_gaussian(features: np.ndarray, rank: int) -> Gaussian:
