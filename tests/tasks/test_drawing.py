@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from convolva.tasks import fonts
 from convolva.tasks.drawing import Palette, Pen
 
 
@@ -32,9 +33,26 @@ def test_an_unsure_point_is_hollow():
     assert ink[97:104, 57:64].any()
 
 
-@pytest.mark.parametrize("text", ["two\nlines", "猫", "=1+1"])
+@pytest.mark.parametrize("text", ["two\nlines", "猫", "=1+1", "\udc80"])
 def test_any_text_fits_any_image(text):
     assert inked(lambda pen: pen.caption(text), size=(3, 2)).any()
+
+
+@pytest.mark.parametrize("system_fonts", [fonts._SYSTEM_FONTS, ()], ids=["with fonts", "without"])
+@pytest.mark.parametrize("names", ["猫犬", "ねいこ", "жд", "éè"])
+def test_names_in_any_script_look_different(names, system_fonts, monkeypatch):
+    monkeypatch.setattr(fonts, "_SYSTEM_FONTS", system_fonts)
+    images = [Image.new("RGB", (200, 150)) for _ in names]
+    for image, name in zip(images, names, strict=True):
+        Pen(image).caption(name)
+    assert len({image.tobytes() for image in images}) == len(names)
+
+
+def test_a_system_font_is_used_where_it_has_the_letters():
+    if not fonts._system_font("NotoSansCJK-Regular.ttc", 12):
+        pytest.skip("Noto Sans CJK is not installed")
+    text, font = fonts.legible("连衣裙 ぼうし 0.90", 12)
+    assert text == "连衣裙 ぼうし 0.90" and "CJK" in font.getname()[0]
 
 
 @pytest.mark.parametrize("known", [True, False])

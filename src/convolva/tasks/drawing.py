@@ -5,10 +5,11 @@ from __future__ import annotations
 import colorsys
 import zlib
 from collections.abc import Mapping, Sequence
-from functools import cache
 from typing import Protocol
 
-from PIL import Image, ImageDraw, ImageFont
+from PIL import Image, ImageDraw
+
+from convolva.tasks.fonts import default_font, legible
 
 Colour = tuple[int, ...]
 
@@ -48,7 +49,7 @@ class Pen:
         self._canvas = ImageDraw.Draw(image)
         self._width, self._height = image.size
         self._line = max(1, round(max(image.size) / 400))
-        self._font = _font(max(10, round(max(image.size) / 50)))
+        self._size = max(10, round(max(image.size) / 50))
 
     def caption(self, text: str) -> None:
         self._tag(text, 0, 0, (255, 255, 255))
@@ -73,20 +74,16 @@ class Pen:
 
     @property
     def _tag_height(self) -> int:
-        return round(self._font.getbbox("Ag")[3]) + self._line
+        return round(default_font(self._size).getbbox("Ag")[3]) + self._line
 
     def _tag(self, text: str, x: float, y: float, colour: Colour) -> None:
         """Text on a patch of colour, moved as far as it takes to stay in the image."""
-        text = " ".join(text.split())
-        width = self._font.getlength(text) + 2 * self._line
+        text, font = legible(" ".join(text.split()), self._size)
+        width = font.getlength(text) + 2 * self._line
         x, y = max(0, min(x, self._width - width)), max(0, y)
         self._canvas.rectangle((x, y, x + width, y + self._tag_height), colour)
-        self._canvas.text((x + self._line, y), text, "black", self._font)
-
-
-@cache
-def _font(size: int) -> ImageFont.FreeTypeFont | ImageFont.ImageFont:
-    return ImageFont.load_default(size)
+        baseline = y + default_font(self._size).getbbox("A")[3]  # fonts differ in the room that they leave above it
+        self._canvas.text((x + self._line, baseline), text, "black", font, anchor="ls")
 
 
 def nth_colour(index: int) -> Colour:
