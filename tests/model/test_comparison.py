@@ -1,4 +1,5 @@
 import json
+import shutil
 from types import SimpleNamespace
 
 import numpy as np
@@ -49,6 +50,20 @@ def test_it_agrees_with_eval_and_predict(run_folder, weak, tmp_path):
     assert "run is better" in run("compare", run_folder, weak, data).out
 
 
+def test_copies_of_the_images_do_not_narrow_the_interval(run_folder, weak, tmp_path):
+    data = write_classes(tmp_path, 8, seed=9)
+    before = np.ptp(convolva.compare(weak, run_folder, data).interval)
+    for path in sorted(data.glob("*/*.png")):
+        for copy in range(5):
+            shutil.copy(path, path.with_stem(f"{path.stem}-{copy}"))
+    assert np.ptp(convolva.compare(weak, run_folder, data).interval) > 0.75 * before
+
+
+def test_the_model_that_cannot_be_scored_is_named(run_folder, weak, tmp_path):
+    write_classes(tmp_path, 3, shapes=["sheep", "goat"])
+    assert "weak cannot be scored" in run("compare", weak, run_folder, tmp_path).err
+
+
 def test_images_that_either_has_learned_from_are_left_out(run_folder, weak, data):
     comparison = convolva.compare(run_folder, weak, data / "train")
     assert comparison.images == convolva.load(weak).evaluate(data, "val").images and "left out" in comparison.notes[-1]
@@ -59,5 +74,6 @@ def test_a_model_ties_with_itself_and_is_not_compared_with_another_task(task, ru
     small = small_model(task, tmp_path_factory)
     comparison = convolva.compare(small.folder, small.folder, small.data)
     assert (comparison.difference, comparison.better, comparison.disagreements) == (0, None, [])
+    assert "They agree on every image" in str(comparison)
     assert comparison.values[0] == next(iter(convolva.load(small.folder).evaluate(small.data).metrics.values()))
     assert "two of one task" in run("compare", small.folder, run_folder, small.data).err

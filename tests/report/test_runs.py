@@ -11,6 +11,7 @@ from small_models import small_model
 
 import convolva
 from convolva import tasks
+from convolva.model.evaluating import gather_evidence
 from convolva.tasks.spatial import shapes
 
 ENOUGH = QUICK | {"epochs": 30}
@@ -121,6 +122,16 @@ def test_recompressed_and_mirrored_copies_of_training_images_are_a_leak(good, tm
     evaluation = model.evaluate(tmp_path)
     (problem,) = evaluation.verdict.problems
     assert 45 <= int(problem.split()[3]) <= 60 and "leak" in problem and not evaluation.intervals
+
+
+def test_enlarged_copies_are_a_leak_at_a_small_input_too(tmp_path_factory, tmp_path):
+    small = small_model("classify", tmp_path_factory)
+    model = convolva.load(small.folder)
+    for file in sorted(small.data.glob("train/*.png")):
+        Image.open(file).resize((48, 48)).save(tmp_path / f"{file.stem}.jpg", quality=70)
+    (tmp_path / "labels.csv").write_text((small.data / "train/labels.csv").read_text().replace(".png", ".jpg"))
+    copies, new = (gather_evidence(model.subject(), data, None, None) for data in (tmp_path, small.data))
+    assert copies.learned.sum() >= 0.9 * copies.run.training_images and not new.learned.any()
 
 
 def test_a_report_on_other_images_of_the_same_names_is_about_those(good, tmp_path, monkeypatch):

@@ -18,7 +18,7 @@ from convolva.report.evidence import Evidence
 from convolva.report.metrics import metric
 from convolva.tasks.decoder import plain
 from convolva.tasks.evaluation import Interval
-from convolva.tasks.scorer import ACROSS_FOLDS, Scorer, bootstrap_interval, inflated
+from convolva.tasks.scorer import ACROSS_FOLDS, Scorer, bootstrap_interval, design_effect, inflated
 
 _ROUNDS = 400
 _SHOWN = 10  # disagreements
@@ -59,7 +59,8 @@ class Comparison:
         tie = "These images do not show that either is better."
         lines += [tie if self.better is None else f"{self.models[self.better]} is better."]
         wins = [sum(one.better == side for one in self.disagreements) for side in (0, 1)]
-        lines += [f"They disagree on {len(self.disagreements):,}: {first} wins {wins[0]:,}, and {second} {wins[1]:,}."]
+        tally = f"They disagree on {len(self.disagreements):,}: {first} wins {wins[0]:,}, and {second} {wins[1]:,}."
+        lines += [tally if self.disagreements else "They agree on every image."]
         lines += [f"  {one.image} ({one.label}): {' | '.join(one.answers)}" for one in self.disagreements[:_SHOWN]]
         return "\n".join(lines + ["  --json lists them all."] * (len(self.disagreements) > _SHOWN))
 
@@ -78,21 +79,23 @@ def compare(
     a, b = (one if isinstance(one, Model) else load(one) for one in (first, second))
     if a.config.task != b.config.task:
         raise InputError(f"{a.title} does {a.config.task} and {b.title} does {b.config.task}. Give two of one task.")
-    both = [gather_evidence(one.subject(), data, split, label_column, quiet=one is b) for one in (a, b)]
+    both = [_evidence(one, data, split, label_column, quiet=one is b) for one in (a, b)]
     names = set.intersection(*map(_fair, both))
     if not names:
         raise InputError(
             f"{data} has no image that both models can be scored on and that neither has learned from. Give new "
             "images, or compare their validation answers with --split val."
         )
-    x, y = (one.scored.among(np.array([sample.name in names for sample in one.scored.samples])) for one in both)
+    kept = [np.array([sample.name in names for sample in one.scored.samples]) for one in both]
+    x, y = (one.scored.among(rows) for one, rows in zip(both, kept, strict=True))
     name, other = (next(iter(one.evaluation.metrics)) for one in (x, y))
     if name != other:
         raise InputError(f"{a.title} is scored by {name} and {b.title} by {other}, so they cannot be compared.")
     values = x.evaluation.metrics[name], y.evaluation.metrics[name]
     interval = paired_interval(x.scorer, y.scorer, metric(name).share)
-    if "out-of-fold" in (x.evaluation.answers, y.evaluation.answers):
-        interval = inflated(interval, values[1] - values[0], ACROSS_FOLDS, share=False)
+    variance = max(_design_effect(x, y, one.groups, rows) for one, rows in zip(both, kept, strict=True))
+    variance *= ACROSS_FOLDS if "out-of-fold" in (x.evaluation.answers, y.evaluation.answers) else 1
+    interval = inflated(interval, values[1] - values[0], variance, share=False)
     if metric(name).share:
         interval = max(interval[0], -1.0), min(interval[1], 1.0)
     low, high = sorted(both[0].sign * end for end in interval)
@@ -116,6 +119,23 @@ def paired_interval(first: Scorer[Any], second: Scorer[Any], share: bool) -> Int
     # Resampling is too sure where they differ on few images, and sees no doubt at all where they differ on none.
     middle = (low + high) / 2
     return min(low - 1 / count, middle - 3 / count), max(high + 1 / count, middle + 3 / count)
+
+
+def _evidence(
+    model: Model, data: str | os.PathLike[str], split: str | None, label_column: str | None, quiet: bool
+) -> Evidence:
+    try:
+        return gather_evidence(model.subject(), data, split, label_column, quiet)
+    except InputError as error:
+        raise InputError(f"{model.title} cannot be scored. {error}") from error
+
+
+def _design_effect(x: Scored, y: Scored, groups: np.ndarray | None, kept: np.ndarray) -> float:
+    """Frames of one clip favour one model together, and so say less than as many separate images."""
+    if groups is None or len(np.unique(groups[kept])) == kept.sum():
+        return 1
+    gains = [a.error - b.error for a, b in zip(x.scorer.outcomes(), y.scorer.outcomes(), strict=True)]
+    return design_effect(np.array(gains, float), groups[kept])
 
 
 def _notes(by_model: dict[str, Sequence[str]]) -> list[str]:

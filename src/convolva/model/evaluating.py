@@ -55,11 +55,12 @@ def gather_evidence(
     dataset = read_dataset(data, tasks.named(config.task).labels, label_column, config.names)
     dataset = tasks.choose(dataset, config.task).scorer.prepare(dataset)
     run, seen, stored = folder.read_history(subject.path) if subject.path else (None, None, None)
-    scoring, rows = _stored_split(dataset, subject, split, stored) or _given_split(dataset, subject, split, stored)
+    scoring, exact = _stored_split(dataset, subject, split, stored) or _given_split(dataset, subject, split)
     store, indices = scoring.store, scoring.indices
+    rows = stored.rows_of(exact) if stored else np.full(len(indices), -1)
     if not quiet:
         show_findings(scoring.findings)
-    learned = seen.among(store, indices) if seen else None
+    learned = seen.among(store, indices, exact) if seen else None
     if stored and stored.arrays and scoring.split == "val" and (rows >= 0).all():
         answers = stored.predictions(subject.decoder, store, indices, rows)
         scored, learned = Scored.of(config, store, indices, [answers], "val").by(stored.answers), rows < 0
@@ -83,6 +84,7 @@ def gather_evidence(
         learned=learned,
         finds_copies=bool(seen and seen.hashes is not None),
         own_thresholds=subject.own_thresholds,
+        groups=groups,
     )
 
 
@@ -95,20 +97,20 @@ def _stored_split(
     known = tuple(sample for sample in dataset.samples if sample.split != "test")
     if not (stored and wanted and known) or ("val" in given and not stored.arrays):
         return None
-    scoring, rows = _given_split(replace(dataset, samples=known), subject, "all", stored)
-    indices, rows = scoring.indices[rows >= 0], rows[rows >= 0]
-    if not len(indices):
+    scoring, exact = _given_split(replace(dataset, samples=known), subject, "all")
+    rows = stored.rows_of(exact)
+    if not (kept := rows >= 0).any():
         return None
-    return replace(scoring, indices=indices, flattering=indices[stored.flattering[rows]], split="val", leaked=0), rows
+    indices = scoring.indices[kept]
+    flattering = indices[stored.flattering[rows[kept]]]
+    return replace(scoring, indices=indices, flattering=flattering, split="val", leaked=0), exact[kept]
 
 
-def _given_split(
-    dataset: Dataset, subject: Subject, split: str | None, stored: StoredValidation | None
-) -> tuple[Scoring, np.ndarray]:
-    """The images to score, and the row of each in the stored split."""
+def _given_split(dataset: Dataset, subject: Subject, split: str | None) -> tuple[Scoring, np.ndarray]:
+    """The images to score, and their digests."""
     with progress("Reading images", len(dataset.samples)) as advance:
         scoring = prepare_scoring(dataset, subject.decoder.config.resize, split, advance)
-    return scoring, stored.rows_of(scoring.store, scoring.indices) if stored else np.full(len(scoring.indices), -1)
+    return scoring, digests(scoring.store, scoring.indices)
 
 
 def _annotated(scored: Scored, scoring: Scoring, learned: np.ndarray | None, has_validation: bool) -> Scored:

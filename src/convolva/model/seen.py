@@ -14,7 +14,10 @@ if TYPE_CHECKING:
 
 _FREQUENCIES = 16  # each way, so that a perceptual hash has 256 bits
 _BITS = _FREQUENCIES**2
-_NEAR = 28  # bits in which a resized or recompressed copy may differ. Unrelated images differ in about half.
+# The bits in which a resized or recompressed copy may differ, and how many times nearer it is than the next image.
+# Unrelated images differ in about half. At a small input, the hash reaches the frequencies that compression distorts.
+_NEAR, _NEAR_IF_SMALL = (28, 3), (40, 2.5)
+_MIRROR = np.resize(np.array([1, -1], np.float32), _BITS)  # a mirror negates the odd frequencies
 _BLOCK = 1 << 22  # values at a time
 
 
@@ -40,23 +43,24 @@ class Seen:
     def to_bytes(self) -> tuple[bytes, bytes]:
         return self.digests.tobytes(), b"" if self.hashes is None else self.hashes.tobytes()
 
-    def among(self, store: Store, indices: np.ndarray) -> np.ndarray:
-        """Which of these images it has learned from, or from a resized, recompressed or mirrored copy of."""
-        found = np.isin(digests(store, indices), self.digests)
+    def among(self, store: Store, indices: np.ndarray, exact: np.ndarray) -> np.ndarray:
+        """Which of these images it has learned from, or from a resized, recompressed or mirrored copy of.
+
+        `exact` is their `digests`.
+        """
+        found = np.isin(exact, self.digests)
         if self.hashes is None or found.all():
             return found
         known = np.unpackbits(np.unique(self.hashes, axis=0), axis=1).astype(np.float32) * 2 - 1
         rows = np.flatnonzero(~found)
         signs = _signs(store, indices[rows])
-        for view in (
-            signs,
-            signs * np.resize(np.array([1, -1], np.float32), _BITS),
-        ):  # a mirror negates the odd frequencies
+        bits, times = _NEAR_IF_SMALL if max(store.resize.shape[:2]) <= 2 * _FREQUENCIES else _NEAR
+        for view in (signs, signs * _MIRROR):
             distances, nearest = _nearest(view, known)
-            close = np.flatnonzero(distances <= _NEAR)
+            close = np.flatnonzero(distances <= bits)
             # Where all the images are alike, as from a fixed camera, a copy is much nearer than another frame is.
             usual, _ = _nearest(known[nearest[close]], known, skip=1)
-            found[rows[close[3 * distances[close] < usual]]] = True
+            found[rows[close[times * distances[close] < usual]]] = True
         return found
 
 

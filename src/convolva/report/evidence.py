@@ -36,6 +36,7 @@ class Evidence:
     learned: np.ndarray | None = None  # whether each answer is by a model that knew the image, where that can be told
     finds_copies: bool = False  # and not only images with the very same pixels
     own_thresholds: bool = True  # and not the user's
+    groups: np.ndarray | None = None  # equal for the scored images of one patient, clip or original
 
     @property
     def config(self) -> Config:
