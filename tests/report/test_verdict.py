@@ -99,6 +99,43 @@ def test_the_checklist_names_each_fault_and_never_overrules_a_good_result(fault,
     assert {name: one.level for name, one in verdict.checks.items() if one.level != "good"} == {topic: "note"}
 
 
+def test_what_the_users_threshold_costs_is_not_blamed_on_the_data():
+    dropped = replace(evidence(intervals={"accuracy": (0.97, 1.0)}), own_thresholds=False)
+    assert verdict_on(dropped).checks["Leaks"].level == "good"
+    failing = verdict_on(replace(evidence(right=0.3), own_thresholds=False)).checks["Classes"]
+    assert "--threshold that you gave" in failing.text and "own threshold" in failing.advice
+
+
+@pytest.mark.parametrize(("one_fold", "said"), [(0.8, "90.0% in validation"), (0.94, "94.0% in validation")])
+def test_overfitting_is_judged_by_the_whole_validation_unless_a_threshold_lowered_it(one_fold, said):
+    best = Epoch(6, {"loss": 0.3, "accuracy": 1.0}, {"loss": 0.3, "accuracy": one_fold}, 0.01, 6)
+    assert said in CHECKLIST["Overfitting"](evidence(best=best, options=Options(recall={"a": 0.9}))).text
+
+
+def test_an_error_above_the_baselines_is_not_called_better(monkeypatch):
+    healthy = evidence()
+    yardstick, scored, evaluation = (
+        replace(healthy.yardstick, errors=("count_error",)),
+        healthy.scored,
+        healthy.evaluation,
+    )
+    monkeypatch.setattr(Evidence, "yardstick", yardstick)
+    counting = replace(
+        evaluation,
+        metrics={**evaluation.metrics, "count_error": 3.6},
+        intervals={**evaluation.intervals, "count_error": (1.8, 5.4)},
+        guess_metrics={**evaluation.guess_metrics, "count_error": 3.4},
+    )
+    check = verdict_on(replace(healthy, scored=replace(scored, evaluation=counting))).checks["Result"]
+    assert check.level == "note" and "count error is 3.60, against 3.40" in check.text
+
+
+def test_wide_letters_keep_the_columns_of_the_printed_table():
+    evaluation = evidence().evaluation
+    text = str(replace(evaluation, per_name={"猫猫": {"f1": 0.5}, "abcd": {"f1": 0.5}, "a": {"f1": 0.5}}))
+    assert "  猫猫  0.500\n  abcd  0.500\n  a     0.500" in text
+
+
 def test_a_run_that_diverged_is_not_approved():
     verdict = verdict_on(evidence(diverged=True))
     assert len(verdict.problems) == 2 and "--lr 0.001" in verdict.advice[0]

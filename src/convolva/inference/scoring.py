@@ -122,7 +122,7 @@ class Scored:
         return self._with(intervals={}) if learned.mean() > NEGLIGIBLE else self
 
     def noting(self, *notes: str) -> Scored:
-        return replace(self, evaluation=self.evaluation.noting(*notes))
+        return self._with(notes=[*self.evaluation.notes, *notes])
 
     def _inflated(self, variance: float) -> Scored:
         yardstick, metrics, intervals = self.scorer.yardstick(), self.evaluation.metrics, {}

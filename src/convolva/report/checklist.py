@@ -37,11 +37,9 @@ def overfitting(evidence: Evidence) -> Check | None:
             f"to {last.val['loss']:.3g}, while the training loss fell. Epoch {run.best.number} was kept.",
             f"{more} Or try a higher --weight-decay, or fewer --epochs.",
         )
-    train, val, name = (
-        run.best.train,
-        {**run.best.val, **({} if run.options.recall else run.validation)},
-        evidence.headline,
-    )
+    name, train, val = evidence.headline, run.best.train, {**run.best.val, **run.validation}
+    if run.options.recall and name in run.best.val:  # its threshold costs accuracy, which is no overfitting
+        val[name] = max(val[name], run.best.val[name])
     shown, gap = metric(name), train.get(name, math.nan) - val.get(name, math.nan)
     losses = f"The loss is {train['loss']:.3g} on training images and {val['loss']:.3g} on validation images."
     if gap > GAPS[0]:
@@ -155,8 +153,8 @@ def labels(evidence: Evidence) -> Check | None:
             cause = "It did better in validation, so these labels may be wrong, or these images of another kind."
         return Check("warning", cause, look)
     if run and len(suspects) > DOUBTED * run.training_images:
-        text = f"The other images speak against {len(suspects):,} labels of {run.training_images:,}"
-        return Check("warning", f"{text}, so many may be wrong.", look)
+        text = f"Judged by the other images, {len(suspects):,} labels of {run.training_images:,} may be wrong."
+        return Check("warning", text, look)
     if conflicts:
         return Check(
             "warning",
@@ -166,7 +164,7 @@ def labels(evidence: Evidence) -> Check | None:
     if suspects:
         return Check(
             "note",
-            f"The other images speak against {counted(len(suspects), 'label')}.",
+            f"Judged by the other images, {counted(len(suspects), 'label')} may be wrong.",
             "Look through the likely wrong labels below, correct those that are, and train again.",
         )
     return None

@@ -57,7 +57,8 @@ def leaks(evidence: Evidence) -> Check | None:
         return Check("warning" if len(found) > NEGLIGIBLE * evaluation.images else "note", text, advice)
     shown = metric(name := evidence.yardstick.floors[0])
     value = evaluation.metrics[name]
-    if run and name in run.intervals and max(evaluation.intervals.get(name, (1,))) < min(run.intervals[name]):
+    dropped = run and max(evaluation.intervals.get(name, (1,))) < min(run.intervals.get(name, (0,)))
+    if run and dropped and evidence.own_thresholds:  # at another threshold, the two figures are not comparable
         return Check(
             "note",
             f"Its {shown.title} was {shown.show(run.validation[name])} in validation but is {shown.show(value)} here. "

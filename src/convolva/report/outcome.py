@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
+from functools import partial
 
 from convolva.data.records import counted, some_of
 from convolva.report.check import Check
@@ -50,20 +51,33 @@ def beats_baseline(evidence: Evidence, evaluation: Evaluation, by: float = 0, su
 
 def quality(evidence: Evidence) -> Check:
     evaluation = evidence.evaluation
-    if not (faults := " ".join(_faults(evidence, evaluation))):
-        return Check("good", f"It is clearly better than the baseline, which is {evaluation.guess}.")
-    if not evidence.own_thresholds:
-        return Check("warning", f"{faults} That is at the --threshold that you gave.", "Try the model's own threshold.")
-    return Check("warning", faults, "Do not rely on this model yet.")
+    if faults := " ".join(_faults(evidence, evaluation)):
+        return _at_threshold(evidence, Check("warning", faults, "Do not rely on this model yet."))
+    metrics, guesses = evaluation.metrics, evaluation.guess_metrics
+    if worse := [name for name in evidence.yardstick.errors if metrics[name] > max(guesses[name], HALF)]:
+        text = f"Its {metric(evidence.yardstick.judged[0]).title} is clearly better than the baseline's"
+        return Check("note", f"{text}, but its {_stated(evaluation, worse[0])} for a constant guess.")
+    return Check("good", f"It is clearly better than the baseline, which is {evaluation.guess}.")
+
+
+def _at_threshold(evidence: Evidence, fault: Check) -> Check:
+    """The user's threshold may be the whole cause."""
+    if evidence.own_thresholds:
+        return fault
+    return Check(
+        fault.level, f"{fault.text} That is at the --threshold that you gave.", "Try the model's own threshold."
+    )
+
+
+def _stated(evaluation: Evaluation, name: str) -> str:
+    shown, guesses = metric(name), evaluation.guess_metrics
+    against = f", against {shown.show(guesses[name])}" if name in guesses else ""
+    return f"{shown.title} is {shown.show(evaluation.metrics[name])}{against}"
 
 
 def _faults(evidence: Evidence, evaluation: Evaluation) -> Iterator[str]:
     yardstick, metrics, guesses = evidence.yardstick, evaluation.metrics, evaluation.guess_metrics
-
-    def stated(name: str) -> str:
-        against = f", against {metric(name).show(guesses[name])}" if name in guesses else ""
-        return f"{metric(name).title} is {metric(name).show(metrics[name])}{against}"
-
+    stated = partial(_stated, evaluation)
     first, said = yardstick.judged[0], set[str]()
     if math.isnan(metrics[first]):
         yield f"Its {metric(first).title} cannot be measured without labelled objects."
@@ -117,7 +131,7 @@ def classes(evidence: Evidence) -> Check | None:
         never = [name for name in failing if not tallies[name][0]]
         parts = {"It never finds": never, f"It fails, by {shown.title}, on": [n for n in failing if n not in never]}
         text = " ".join(f"{words} {listed(names)}." for words, names in parts.items() if names)
-        return Check("warning", text, more(failing[0]))
+        return _at_threshold(evidence, Check("warning", text, more(failing[0])))
     silent = f"The score says nothing of {some_of(absent, 5)}, which no image here has." if absent else ""
     if absent and not beats_baseline(evidence, evidence.validation, GAIN, surely=False):
         text = f"{silent} In validation it was little or no better than the baseline."

@@ -8,6 +8,7 @@ from typing import Any, Literal
 
 import msgspec
 import numpy as np
+from rich.cells import cell_len, set_cell_size
 
 from convolva.tasks.decoder import plain
 
@@ -81,9 +82,6 @@ class Evaluation:
     def shown(self) -> dict[str, float]:
         return {name: value for name, value in self.metrics.items() if name not in self.details.get(TRIVIAL, ())}
 
-    def noting(self, *notes: str) -> Evaluation:
-        return replace(self, notes=[*self.notes, *notes])
-
     def without_intervals(self, names: Collection[str]) -> Evaluation:
         """For figures that say nothing of new images."""
         return replace(self, intervals={name: ends for name, ends in self.intervals.items() if name not in names})
@@ -106,8 +104,9 @@ class Evaluation:
         columns = list(dict.fromkeys(column for figures in self.per_name.values() for column in figures))
         rows = [["", *columns]]
         rows += [[name, *(cell(figures.get(c)) for c in columns)] for name, figures in self.per_name.items()]
-        first, *widths = (max(map(len, column)) for column in zip(*rows, strict=True))
-        table = ["  " + "  ".join([name.ljust(first), *map(str.rjust, cells, widths)]) for name, *cells in rows]
+        first, *widths = (max(map(cell_len, column)) for column in zip(*rows, strict=True))
+        # A Chinese or Japanese letter takes two columns.
+        table = ["  ".join(["", set_cell_size(name, first), *map(str.rjust, cells, widths)]) for name, *cells in rows]
         worst = [f"  {mistake.image}: {mistake.message}" for mistake in self.worst[:5]]
         parts = [[self.headline()], table if columns else [], ["Worst images:", *worst] if worst else []]
         return "\n\n".join("\n".join(part) for part in [*parts, [str(self.verdict or "")]] if any(part))
