@@ -29,7 +29,7 @@ def small(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def client(small):
-    with serving(small.folder, limits=Limits(megabytes=0.1, megapixels=1)) as client:
+    with serving(small.folder, limits=Limits(megabytes=0.1, megapixels=1, memory=10)) as client:
         yield client
 
 
@@ -115,7 +115,7 @@ PART = b'--b\r\nContent-Disposition: form-data; name="image"; filename="a"\r\n\r
         ({"files": [("image", encoded(NOISE))] * 2}, 400, "Too many files"),
         ({"files": {"image": encoded(NOISE)}, "data": {"note": "a" * 20_000}}, 400, "maximum size"),
         ({"files": {"image": encoded(NOISE)}, "data": {"note": ["a"] * 50}}, 400, "Too many fields"),
-        ({"files": {"image": deep_png(np.zeros((600, 600, 3)))}}, 422, "once for every 16 bits"),
+        ({"files": {"image": deep_png(np.zeros((600, 600, 3)))}}, 422, "limit of 10 MB of memory"),
         ({"content": b"not a form", "headers": FORM}, 400, "multipart"),
     ],
 )

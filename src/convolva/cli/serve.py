@@ -20,6 +20,7 @@ def serve(
     ] = None,
     max_megabytes: Annotated[int, _limit("MB", "The largest upload.")] = 100,
     max_megapixels: Annotated[int, _limit("MP", "The largest image.")] = 120,
+    max_memory: Annotated[int, _limit("MB", "The memory that decoding one image may take.")] = 600,
     max_queue: Annotated[int, _limit("N", "Requests at once, beyond which they are refused.")] = 256,
     threshold: ThresholdFlag = None,
     precision: PrecisionFlag = "fast",
@@ -31,4 +32,5 @@ def serve(
     from convolva.serve import Limits, run
 
     loaded = load(model, precision=precision, device=device, weights=weights)
-    run(loaded, host, port, Limits(max_megabytes, max_megapixels, max_queue), thresholds(threshold), allow_host or ())
+    limits = Limits(max_megabytes, max_megapixels, max_queue, memory=max_memory)
+    run(loaded, host, port, limits, thresholds(threshold), allow_host or ())

@@ -27,6 +27,7 @@ class Limits:
     queue: int = 256  # requests, from their first byte to their answer
     upload_seconds: float = 120  # so that a stalled client gives its place in the queue back
     pages: int = 1000  # of a stack: each costs a pass through the network, however small it is
+    memory: float = 600  # megabytes, to decode one image
 
     @property
     def pixels(self) -> int:
@@ -34,7 +35,8 @@ class Limits:
 
     @property
     def ordinary(self) -> Limits:
-        return replace(self, megabytes=self.megabytes * ORDINARY, megapixels=self.pixels / 1e6 * ORDINARY)
+        megabytes, megapixels, memory = (limit * ORDINARY for limit in (self.megabytes, self.pixels / 1e6, self.memory))
+        return replace(self, megabytes=megabytes, megapixels=megapixels, memory=memory)
 
 
 class OneFileRoute(APIRoute):

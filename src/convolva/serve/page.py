@@ -5,18 +5,18 @@ from __future__ import annotations
 import base64
 import hashlib
 import json
+from functools import partial
 from typing import IO, Any
 
 from convolva.data.sources import Header
 from convolva.model.predictor import Failure, Model
 from convolva.report.markup import render
 from convolva.report.sketch import Sketch, data_uri
+from convolva.serve.memory import SHOWN
 from convolva.serve.uploads import body_of
 from convolva.tasks.decoder import Result
 from convolva.tasks.drawing import Palette
 from convolva.tasks.thresholds import Threshold
-
-SHOWN = 1280  # pixels a side, of the image on the page
 
 
 class Page:
@@ -41,7 +41,8 @@ class Page:
     def drawn(self, results: list[Result], file: IO[bytes]) -> bytes:
         """It is drawn here because a browser cannot show a TIFF or 16 bits."""
         file.seek(0)
-        decoded = self._config.resize.decode(file.read(), needed=_shown)
+        # A JPEG is decoded at twice what is needed, and the page takes it as it comes.
+        decoded = self._config.resize.decode(file.read(), needed=partial(_shown, side=SHOWN // 2))
         header = decoded.header
         source = data_uri(decoded.resized(*_shown(header)), SHOWN)
         sketch = Sketch(source, header.width, header.height, Palette(self._config.names))
@@ -50,8 +51,8 @@ class Page:
         return render("server/answer.html", result=results[0], pages=len(results), sketch=sketch, answer=answer)
 
 
-def _shown(size: Header) -> tuple[int, int]:
-    scale = min(SHOWN / max(size.width, size.height), 1)
+def _shown(size: Header, side: int = SHOWN) -> tuple[int, int]:
+    scale = min(side / max(size.width, size.height), 1)
     return max(round(size.width * scale), 1), max(round(size.height * scale), 1)
 
 

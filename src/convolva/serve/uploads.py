@@ -3,17 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import suppress
 from itertools import islice
 from typing import Any
 
 from convolva.data.sources import ImageSource, UnreadableImage, open_image, pages_of
 from convolva.model.predictor import Failure, Model
 from convolva.serve.limits import Limits
+from convolva.serve.memory import bytes_a_pixel
 from convolva.tasks.decoder import Result
 from convolva.tasks.thresholds import Threshold
-
-_BYTES_A_PIXEL = 2  # a deep image with this many takes about the memory of an ordinary one of its size
 
 
 def answer_uploads(
@@ -30,7 +28,7 @@ def answer_uploads(
     def images() -> Iterator[tuple[str, ImageSource]]:
         for name, content in files:
             try:
-                sources = _images_within(content, limits)
+                sources = _images_within(content, limits, max(model.config.resize.shape[:2]))
             except UnreadableImage as error:
                 outcomes.append(Failure(name, error.reason))
             else:
@@ -50,18 +48,30 @@ def body_of(results: Sequence[Result]) -> dict[str, Any]:
     return first if results[0].page is None else {**first, "pages": [result.json() for result in results]}
 
 
-def _images_within(content: bytes, limits: Limits) -> Sequence[ImageSource]:
-    """The image, or the pages of a stack. Raises `UnreadableImage` if they are over the limits together."""
+def _images_within(content: bytes, limits: Limits, side: int) -> Sequence[ImageSource]:
+    """The image, or the pages of a stack. Raises `UnreadableImage` if they are over the limits."""
     images: Sequence[ImageSource] = pages_of(content, limits.pages) or [content]
-    pixels = counted = 0
+    pixels = 0
     for image in images:
-        # One that cannot be opened gets an error of its own, and is never decoded.
-        with suppress(UnreadableImage), open_image(image, limits.pixels) as stored:
-            size = stored.header.width * stored.header.height
-            pixels, counted = pixels + size, counted + size * max(1, stored.deep_bytes // _BYTES_A_PIXEL)
-    if counted > limits.pixels:
-        subject = f"its {len(images):,} pages together are" if len(images) > 1 else "it is"
-        depth = f", since a pixel counts once for every {8 * _BYTES_A_PIXEL} bits" if counted > pixels else ""
-        reason = f"{subject} over the limit of {limits.pixels / 1e6:.0f} megapixels{depth}"
+        try:
+            with open_image(image, limits.pixels) as stored:
+                pixels += stored.header.width * stored.header.height
+                cost = bytes_a_pixel(content, stored, side)
+        except UnreadableImage:  # it gets an error of its own, and is never decoded
+            continue
+        _require_room(image, int(limits.memory * 1e6 / cost), limits)
+    if pixels > limits.pixels:
+        reason = f"its {len(images):,} pages together are over the limit of {limits.pixels / 1e6:.0f} megapixels"
         raise UnreadableImage("the upload", f"{reason}; split or shrink it")
     return images
+
+
+def _require_room(image: ImageSource, pixels: int, limits: Limits) -> None:
+    """The reader holds a TIFF's tiles to so many pixels too, and they may be larger than the image."""
+    try:
+        with open_image(image, pixels):
+            pass
+    except UnreadableImage as error:
+        reason = f"decoding it may take over the limit of {limits.memory:g} MB of memory (--max-memory)"
+        advice = f"which allows {pixels / 1e6:.3g} megapixels of its kind; shrink it"
+        raise UnreadableImage("the upload", f"{reason}, {advice}") from error
