@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 _GRID = 48  # pixels a side, at least, that `appearance` looks at
 _COARSEST = 8  # cells a side, below which a mean is of too few
-_OPPONENT = np.array([[4, 6, 3], [4, -6, 3], [4, 0, -6]], np.float32) / 12  # to brightness, red-green and yellow-blue
+_OPPONENT = np.array([[4, 4, 4], [6, -6, 0], [3, 3, -6]], np.float32) / 12  # to brightness, red-green and yellow-blue
 _LEVELS = 48  # grey levels by which a mean moves as much as contrast does when it doubles
 _FAINT = 0.05  # grey levels of contrast, added so that none has a logarithm
 
@@ -32,13 +32,15 @@ def appearance(xp: ModuleType, pixels: Array) -> Array:
     Contrast is the diagonal band of a Haar wavelet pyramid, of which a blank frame has none, even in a letterbox.
     """
     _, height, width, channels = pixels.shape
-    grid = pixels[:, :: max(height // _GRID, 1), :: max(width // _GRID, 1)] * xp.ones(1, dtype=xp.float32)
-    grid = grid @ xp.asarray(_OPPONENT) if channels == 3 else grid
-    statistics = [grid.mean((1, 2)) / _LEVELS]
-    while min(grid.shape[1:3]) >= _COARSEST:
-        rows, columns = (side // 2 * 2 for side in grid.shape[1:3])
-        a, b, c, d = (grid[:, top:rows:2, left:columns:2] for top in (0, 1) for left in (0, 1))
-        statistics.append(xp.log2(xp.abs(a - b - c + d).mean((1, 2)) + _FAINT))
+    grid = xp.moveaxis(pixels[:, :: max(height // _GRID, 1), :: max(width // _GRID, 1)], 3, 1)
+    mix = _OPPONENT if channels == 3 else np.eye(channels, dtype=np.float32)
+    samples = grid.reshape(-1, channels, grid.shape[2] * grid.shape[3]) * xp.ones(1, dtype=xp.float32)
+    grid = (xp.asarray(mix) @ samples).reshape(-1, *grid.shape[1:])
+    statistics = [grid.mean((2, 3)) / _LEVELS]
+    while min(grid.shape[2:]) >= _COARSEST:
+        rows, columns = (side // 2 * 2 for side in grid.shape[2:])
+        a, b, c, d = (grid[:, :, top:rows:2, left:columns:2] for top in (0, 1) for left in (0, 1))
+        statistics.append(xp.log2(xp.abs(a - b - c + d).mean((2, 3)) + _FAINT))
         grid = (a + b + c + d) / 4
     return xp.concatenate(statistics, 1)
 
