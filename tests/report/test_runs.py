@@ -122,6 +122,7 @@ def test_recompressed_and_mirrored_copies_of_training_images_are_a_leak(good, tm
     evaluation = model.evaluate(tmp_path)
     (problem,) = evaluation.verdict.problems
     assert 45 <= int(problem.split()[3]) <= 60 and "leak" in problem and not evaluation.intervals
+    assert "like one in the training data" in str(evaluation) and "earlier split" not in str(evaluation)
 
 
 def test_enlarged_copies_are_a_leak_at_a_small_input_too(tmp_path_factory, tmp_path):

@@ -112,6 +112,11 @@ def test_overfitting_is_judged_by_the_whole_validation_unless_a_threshold_lowere
     assert said in CHECKLIST["Overfitting"](evidence(best=best, options=Options(recall={"a": 0.9}))).text
 
 
+def test_a_class_just_under_a_half_of_many_is_not_called_too_few():
+    check = verdict_on(evidence(right=0.48)).checks["Classes"]
+    assert check.level == "note" and "48.0% of 200" in check.text and "few" not in check.text
+
+
 def test_an_error_above_the_baselines_is_not_called_better(monkeypatch):
     healthy = evidence()
     yardstick, scored, evaluation = (

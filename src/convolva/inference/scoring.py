@@ -73,15 +73,12 @@ class Scored:
         anew = Scored.of(self.scorer.config, self.store, self.indices[kept], batches, self.evaluation.split)
         return anew.by(self.evaluation.answers)
 
-    def also_without(self, flattering: np.ndarray) -> Scored:
+    def also_without(self, flattering: np.ndarray, where: str = "an earlier split") -> Scored:
         """With a second score, which leaves out these images of the store: they resemble ones that were learned."""
         kept = ~np.isin(self.indices, flattering)
         if kept.all():
             return self
-        count, where = (
-            int(kept.sum()),
-            "another fold" if self.evaluation.answers == "out-of-fold" else "an earlier split",
-        )
+        count, where = int(kept.sum()), "another fold" if self.evaluation.answers == "out-of-fold" else where
         second: dict[str, Any] = {"images": count, "metrics": {}, "intervals": {}}
         note = f"Every image looks much like one in {where}, so the figures may flatter."
         if count:

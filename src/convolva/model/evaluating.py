@@ -69,7 +69,8 @@ def gather_evidence(
     groups = stored.groups[rows] if stored and (rows >= 0).all() else scoring.relations.groups()[indices]
     known = indices[:0] if learned is None else indices[learned]
     scored = _annotated(scored, scoring, learned, has_validation=bool((rows >= 0).any()))
-    scored = scored.also_without(np.union1d(scoring.flattering, known)).in_groups(groups)
+    where = "the training data" if len(known) else "an earlier split"
+    scored = scored.also_without(np.union1d(scoring.flattering, known), where).in_groups(groups)
     names = tuple(store.samples[index].name for index in known.tolist())
     copies = Finding("seen", f"the model learned from {counted(len(names), 'image')} here, or from copies", names)
     if subject.own_thresholds and np.mean(rows >= 0) > 0.5:

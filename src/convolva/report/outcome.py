@@ -137,7 +137,7 @@ def classes(evidence: Evidence) -> Check | None:
         text = f"{silent} In validation it was little or no better than the baseline."
         return Check("warning", text, "Score it on images of every class.")
     if weak := [name for name, (share, _) in tallies.items() if share < HALF]:
-        text = f"Its {shown.title} is under a half, on too few to be sure, for {listed(weak)}. {silent}"
+        text = f"Its {shown.title} is under a half for {listed(weak)}, though chance may explain that. {silent}"
         return Check("note", text.strip(), more(weak[0]))
     if absent:
         return Check("note", silent, "Score it on images of every class.")
