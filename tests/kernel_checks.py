@@ -69,7 +69,7 @@ def check_training(module, x, precision="float32", native=True, scale=1.0):
     exact, fast = copy.deepcopy(module).double(), accelerate(module, precision)
     x, exact_x = x.detach().requires_grad_(), x.detach().double().requires_grad_()
     assert (fast.fallbacks(x) == []) == native
-    with torch.random.fork_rng():  # so that both draw the same numbers
+    with torch.random.fork_rng(devices=[]):  # so that both draw the same numbers
         y = fast(x)
     exact_y = exact(exact_x)
     assert error(y, exact_y) < FORWARD[precision]
