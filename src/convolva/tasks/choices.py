@@ -22,9 +22,6 @@ class Choices:
     enlargement: float = 1.0  # of the input's sides
     large: bool = False  # the large backbone, in place of the task's small one
     deepest: bool = True  # its last stage suits the images as it is
-    rotate: float = 10.0  # degrees
-    mirror: bool = False
-    flip_vertical: bool = False
 
 
 @dataclass(frozen=True)
@@ -33,11 +30,7 @@ class Question:
     answers: tuple[Any, ...]  # the cautious one first. Each has to beat the one before it, or the rest are not tried.
     field: str  # of the recipe, which gets the outcome as its reason
     words: Callable[[Recipe], str]  # for an answer
-    margin: float = 0.0  # the share of the error that an answer must save, to be worth the time that it costs
-
-    @property
-    def augments(self) -> bool:
-        return self.field == "augmentation"
+    margin: float  # the share of the error that an answer must save, to be worth the time that it costs
 
 
 @dataclass(frozen=True)
@@ -49,9 +42,12 @@ class TrialRows:
     earlier: np.ndarray | None = None  # the features of the stage before the last, for `DEPTH`
 
     @classmethod
-    def joined(cls, parts: Sequence[TrialRows], axis: int) -> TrialRows:
+    def joined(
+        cls,
+        parts: Sequence[TrialRows],
+    ) -> TrialRows:
         columns = zip(*((part.features, part.values, part.earlier) for part in parts), strict=True)
-        return cls(*(np.concatenate(arrays, axis) for arrays in columns if arrays[0] is not None))
+        return cls(*(np.concatenate(arrays) for arrays in columns if arrays[0] is not None))
 
 
 def is_large(network: str) -> bool:
@@ -73,16 +69,4 @@ DEPTH = Question(
     "transfer",
     lambda one: "the pretrained last stage" if one.transfer == "head" else "the stage before the last",
     margin=0.15,
-)
-ROTATION = Question(
-    "rotate", (10.0, 40.0, 180.0), "augmentation", lambda one: f"rotating by {one.augmentation.rotate:g} degrees"
-)
-MIRROR = Question(
-    "mirror", (False, True), "augmentation", lambda one: f"{'' if one.augmentation.mirror else 'not '}flipping"
-)
-FLIP_VERTICAL = Question(
-    "flip_vertical",
-    (False, True),
-    "augmentation",
-    lambda one: f"{'' if one.augmentation.flip_vertical else 'not '}flipping vertically",
 )

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from typing import TYPE_CHECKING, ClassVar
 
 from convolva import nets
@@ -69,10 +68,9 @@ class Learner(TaskPart[Settings], ABC):
         self,
         outputs: Sequence[np.ndarray],
         targets: Mapping[str, np.ndarray],
-        size: tuple[int, int],
         generators: Sequence[np.random.Generator],
     ) -> TrialRows:
-        """Of a batch of inputs of this size, from the outputs of `trial_network`. Each image has a generator."""
+        """Of a batch, from the outputs of `trial_network`. Each image has a generator."""
 
     def trial_network(self, network: TaskNetwork) -> nn.Module:
         """The frozen part whose features a trial reads."""
@@ -86,12 +84,6 @@ class Learner(TaskPart[Settings], ABC):
     def window(self) -> tuple[int, int] | None:
         """The height and width that `crop` narrows the input to, if it does."""
         return None
-
-    def config_of(self, *, augmented: bool) -> Config:
-        """With the size of the batches that the network then takes."""
-        if not (augmented and self.window):
-            return self.config
-        return replace(self.config, resize=replace(self.config.resize, height=self.window[0], width=self.window[1]))
 
     def crop(
         self, samples: Sequence[Sample], placements: Sequence[Placement], warp: Warp, seed: tuple[int, ...]

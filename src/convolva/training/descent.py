@@ -82,7 +82,8 @@ def _equip(
     network, backend, learner = setup.network, run.backend, setup.learner
     frozen = setup.recipe.frozen_of(len(network.stages))
     images, validated = (ImageLoader(setup, indices, backend) for indices in (setup.images.train, setup.validated))
-    early, cropped = partial(network.before, frozen), learner.config_of(augmented=True)
+    early, (height, width) = partial(network.before, frozen), learner.window or setup.config.shape[1:]
+    cropped = replace(setup.config, resize=replace(setup.config.resize, height=height, width=width))
     views = _views_to_cache(setup, frozen, epochs, backend)
     forward = backend.forward(early, cropped) if views else None
     if not forward or views * len(images) * _cached_bytes(forward, cropped, backend) > CACHE_LIMIT:

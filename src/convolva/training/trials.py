@@ -1,4 +1,4 @@
-"""Choosing the backbone, the input size and the doubtful augmentations by short trials on the training images.
+"""Choosing the input size, the backbone and whether to fine-tune it, by short trials on the training images.
 
 A trial trains nothing. It asks how well a linear map from a candidate's frozen features gives the labels of images
 that the map was not fitted to, and compares two candidates image by image.
@@ -29,7 +29,6 @@ from convolva.training.setup import Setup
 SURE = 2.0  # standard errors by which an answer must be better
 FOLDS = 4
 FEWEST = 12  # images
-AUGMENTED_VIEWS = (1, 2)  # of each image. View 0 is the image as it is.
 OF_EACH_CLASS = 8  # images, where there are too many classes to try them all
 
 
@@ -73,11 +72,11 @@ def _decide(question: Question, candidates: Iterator[_Candidate], trials: _Trial
         old, new = question.words(held.recipe), question.words(challenger.recipe)
         if old == new:
             continue
-        before = trials.errors(held, question.augments)
+        before = trials.errors(held)
         if trials.is_solved(held):
             return held, why or f"{old} made next to no mistakes in a trial"
         try:
-            after = trials.errors(challenger, question.augments)
+            after = trials.errors(challenger)
         except (Unavailable, Shortage) as error:
             lack = "memory" if isinstance(error, Shortage) else "its weights, which could not be downloaded"
             return held, why or f"{new} was not tried, for lack of {lack}"
@@ -106,7 +105,7 @@ def _sample(setup: Setup, seed: int) -> np.ndarray:
 
 
 class _Trials:
-    """On the images at `indices`. A candidate's network sees each view of them once."""
+    """On the images at `indices`. Each network sees them once at each size."""
 
     def __init__(
         self, first: Setup, indices: np.ndarray, set_up: Callable[[Recipe, np.ndarray], Setup], run: TrainingRun
@@ -116,61 +115,57 @@ class _Trials:
         parts = draw_folds(first.images.store.samples, indices, relations, FOLDS, run.seed).parts
         self._folds = [np.isin(indices, part) for part in parts]
         self.groups = np.unique(relations.groups()[indices], return_inverse=True)[1]
-        self._plain: dict[object, tuple[TrialRows, float]] = {}
+        self._rows: dict[object, tuple[TrialRows, float]] = {}
         self._predictions: dict[object, np.ndarray] = {}
 
-    def errors(self, candidate: _Candidate, augmented: bool) -> np.ndarray:
+    def errors(self, candidate: _Candidate) -> np.ndarray:
         """The mean squared error on each image."""
-        truth = self._unaugmented(candidate.recipe)[0].values
-        return np.square(self._predicted(candidate, augmented) - truth).sum(-1).mean(-1)
+        predicted, values = self._answers(candidate)
+        return np.square(predicted - values).sum(-1).mean(-1)
 
     def is_solved(self, candidate: _Candidate) -> bool:
-        truth = self._unaugmented(candidate.recipe)[0].values
-        return self._first.learner.solves_trial(self._predicted(candidate, False), truth)
+        return self._first.learner.solves_trial(*self._answers(candidate))
 
     def fits_the_time(self, recipe: Recipe) -> bool:
         """Whether the passes through the frozen network leave half of `--minutes`."""
-        minutes, (_, seconds) = self._run.options.minutes, self._unaugmented(recipe)
+        minutes, (_, seconds) = self._run.options.minutes, self._measured(recipe)
         return not minutes or seconds * len(self._first.images.store) * (recipe.views or 1) < 30 * minutes
 
     def vectors(self, recipe: Recipe) -> dict[int, np.ndarray]:
-        rows, _ = self._plain.get((recipe.model, recipe.size), (None, 0))
+        rows, _ = self._rows.get((recipe.model, recipe.size), (None, 0))
         if rows is None or rows.features.shape[1] > 1:
             return {}
         return dict(zip(self._indices.tolist(), rows.features[:, 0], strict=True))
 
-    def _predicted(self, candidate: _Candidate, augmented: bool) -> np.ndarray:
+    def _answers(self, candidate: _Candidate) -> tuple[np.ndarray, np.ndarray]:
+        """The predicted values, and the true ones."""
         recipe, deepest = candidate.recipe, candidate.choices.deepest
-        if (key := (recipe.model, recipe.size, deepest, augmented and recipe.augmentation)) not in self._predictions:
-            scored, _ = self._unaugmented(recipe)
-            if not deepest and scored.earlier is not None:
-                scored = replace(scored, features=scored.earlier)
-            views = [self._rows(recipe, view) for view in AUGMENTED_VIEWS] if augmented else [scored]
-            self._predictions[key] = held_out(TrialRows.joined(views, axis=1), scored, self._folds)
-        return self._predictions[key]
+        rows, _ = self._measured(recipe)
+        if (key := (recipe.model, recipe.size, deepest)) not in self._predictions:
+            features = rows.features if deepest or rows.earlier is None else rows.earlier
+            self._predictions[key] = held_out(features, rows.values, self._folds)
+        return self._predictions[key], rows.values
 
-    def _unaugmented(self, recipe: Recipe) -> tuple[TrialRows, float]:
+    def _measured(self, recipe: Recipe) -> tuple[TrialRows, float]:
         """With the seconds that an image took."""
-        if (key := (recipe.model, recipe.size)) not in self._plain:
-            began = time.perf_counter()
-            rows = self._rows(recipe, 0)
-            self._plain[key] = rows, (time.perf_counter() - began) / len(rows.values)
-        return self._plain[key]
+        if (key := (recipe.model, recipe.size)) not in self._rows:
+            self._rows[key] = _measure(self._set_up(recipe, self._indices), self._run)
+        return self._rows[key]
 
-    def _rows(self, recipe: Recipe, view: int) -> TrialRows:
-        setup, backend = self._set_up(recipe, self._indices), self._run.backend
-        loader, config = ImageLoader(setup, setup.images.train, backend), setup.learner.config_of(augmented=view > 0)
-        forward = backend.forward(lambda: setup.learner.trial_network(setup.network), config)
 
-        def work(positions: list[int], threads: int | None) -> TrialRows:
-            pixels, targets = loader.draw(positions, (self._run.seed, view, positions[0]) if view else None)
-            # Every candidate is asked about the same places of the same images.
-            generators = [np.random.default_rng((self._run.seed, view, position)) for position in positions]
-            return setup.learner.trial_rows(forward(pixels, threads), targets, config.shape[1:], generators)
+def _measure(setup: Setup, run: TrainingRun) -> tuple[TrialRows, float]:
+    learner, config, loader = setup.learner, setup.config, ImageLoader(setup, setup.images.train, run.backend)
+    forward = run.backend.forward(lambda: learner.trial_network(setup.network), config)
 
-        with self._run.progress(f"Trying {recipe.model} at {max(recipe.size)} pixels", len(loader)) as advance:
-            parts = []
-            for part in in_batches(work, range(len(loader)), batch_size(config, backend)):
-                parts.append(part)
-                advance(len(part.values))
-        return TrialRows.joined(parts, axis=0)
+    def work(positions: list[int], threads: int | None) -> TrialRows:
+        pixels, targets = loader.draw(positions)
+        # Every candidate is asked about the same places of the same images.
+        generators = [np.random.default_rng((run.seed, position)) for position in positions]
+        return learner.trial_rows(forward(pixels, threads), targets, generators)
+
+    parts, began = [], time.perf_counter()
+    with run.progress(f"Trying {config.network} at {max(config.shape)} pixels", len(loader)) as advance:
+        for part in in_batches(work, range(len(loader)), batch_size(config, run.backend)):
+            parts.append(part)
+            advance(len(part.values))
+    return TrialRows.joined(parts), (time.perf_counter() - began) / len(loader)

@@ -108,7 +108,6 @@ class ClassifyLearner(Learner[ClassifySettings]):
         self,
         outputs: Sequence[np.ndarray],
         targets: Mapping[str, np.ndarray],
-        size: tuple[int, int],
         generators: Sequence[np.random.Generator],
     ) -> TrialRows:
         labels = targets["labels"] if self.multi_label else np.equal.outer(targets["classes"], range(len(self.weights)))

@@ -11,9 +11,9 @@ from typing import TYPE_CHECKING
 import numpy as np
 import torch
 
-from convolva.data.augment import Augmentation
 from convolva.data.instances import Instances
 from convolva.tasks.choices import BACKBONE, SIZE, Choices, is_large
+from convolva.tasks.detect.augmentation import augmentation_for
 from convolva.tasks.detect.decoder import by_level, class_logits
 from convolva.tasks.detect.head import FactorisedHead
 from convolva.tasks.detect.loss import class_loss, loss
@@ -40,7 +40,6 @@ TINY = 10  # pixels across, for which it goes past that
 LEAST, USUAL_LIMIT = 288, 640
 FIRST_SCORE = 0.01  # of every cell, since nearly all are background
 CLASS_WEIGHT = 0.5  # of a factorised head's own loss for the class
-ZOOMS = 0.2, 0.4  # the least and the most, as natural logarithms
 
 
 class DetectLearner(SpatialLearner[DetectSettings]):
@@ -59,14 +58,12 @@ class DetectLearner(SpatialLearner[DetectSettings]):
         measured, model = LabelSizes.of(dataset), backbone_for(dataset, cls.small_backbone, options, choices)
         labels, sides = measured.objects()
         shares = np.sqrt(sides.prod(1))
-        classes = [shares[labels == label] for label in np.unique(labels)]
         # mAP weighs a rare class like a common one, so the smallest class counts however few its objects are.
-        small = min(np.percentile(shares, 20), *map(np.median, classes))
+        small = min(np.percentile(shares, 20), *(np.median(shares[labels == label]) for label in set(labels)))
         needed = max(min(SMALL / small, USUAL_LIMIT), TINY / small)
         size = measured.shape(options.size or measured.longer_side(needed, LEAST, LARGEST, choices.enlargement))
         small, large = small * max(size), np.percentile(shares, 95) * max(size)
-        spread = float(np.average([np.log(one).std() for one in classes], weights=list(map(len, classes))))
-        augmentation = _augmentation(float(np.clip(spread, *ZOOMS)), choices)
+        augmentation, why = augmentation_for(labels, sides)
         recipe = starting_recipe(
             dataset, options, model=model, size=size, effort=420, loss="focal", augmentation=augmentation
         )
@@ -82,7 +79,7 @@ class DetectLearner(SpatialLearner[DetectSettings]):
         )
         reasons = {
             "size": f"small objects are then {small:.0f} pixels across, large ones {large:.0f}",
-            "augmentation": f"sizes within a class vary by {spread:.0%}",
+            "augmentation": why,
         }
         if round(small) < TINY:
             reasons["size"] += "; a larger --size, or images cut into tiles, would find more of them"
@@ -121,17 +118,3 @@ class DetectLearner(SpatialLearner[DetectSettings]):
 
     def blobs(self, targets: Mapping[str, np.ndarray]) -> Blobs:
         return Blobs.of_boxes(targets["boxes"], targets["classes"])
-
-
-def _augmentation(zoom: float, choices: Choices) -> Augmentation:
-    return Augmentation(
-        mirror=True,
-        flip_vertical=choices.flip_vertical,
-        scale=(math.exp(-zoom), math.exp(zoom)),
-        stretch=zoom / 2,
-        shift=0.05,
-        brightness=0.2,
-        contrast=0.2,
-        saturation=0.3,
-        border="grey",
-    )

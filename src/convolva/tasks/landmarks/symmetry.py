@@ -7,12 +7,14 @@ above. Where it could not, as in a fixed side view, it spends the network on wha
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import combinations
 
 import numpy as np
 
 FEWEST, MOST = 8, 400  # poses to compare
+MOST_POINTS, MOST_LINES = 24, 64  # points between which lines are drawn, and poses in which each is followed
 MILD = 10.0  # degrees, which suit any subject
 # Limits on the turn between two poses that nine pairs in ten stay within:
 UPRIGHT = 45  # below this, the subject has a way up
@@ -39,10 +41,8 @@ def symmetry(points: np.ndarray, twins: Sequence[int]) -> Symmetry:
     if len(pairs) < FEWEST * (FEWEST - 1) / 2:
         return Symmetry()
 
-    turns = np.abs(np.angle(pairs, deg=True))
-    # A subject that faces left or right, and never up, turns little once a half turn counts as none.
-    spread, off_axis = np.percentile([turns, np.minimum(turns, 180 - turns)], 90, axis=1)
-    spread = off_axis if off_axis < UPRIGHT else spread
+    # A turn of the scene turns the line between any two points. Points on separate things move without one.
+    spread = min(map(_spread, [pairs, *_line_turns(poses)]))
     rotate = 180.0 if spread > EVERY_WAY else max(MILD, float(round(spread / 2)))
     if not twins:
         return Symmetry(rotate)  # with no left and right in the names, a mirror might put any label on the wrong side
@@ -56,6 +56,25 @@ def symmetry(points: np.ndarray, twins: Sequence[int]) -> Symmetry:
     if plausible(-poses.conj()):
         return Symmetry(rotate, mirror=True)
     return Symmetry(rotate, flip_vertical=bool(spread >= UPRIGHT) and plausible(poses.conj()))
+
+
+def _spread(turns: np.ndarray) -> float:
+    """The degrees that nine in ten of these turns, as complex numbers, stay within."""
+    degrees = np.abs(np.angle(turns, deg=True))
+    # A subject that faces left or right, and never up, turns little once a half turn counts as none.
+    spread, off_axis = np.percentile([degrees, np.minimum(degrees, 180 - degrees)], 90, axis=1)
+    return float(off_axis if off_axis < UPRIGHT else spread)
+
+
+def _line_turns(poses: np.ndarray) -> Iterator[np.ndarray]:
+    """For each two points that are often labelled together, how the line between them turns from pose to pose."""
+    commonest = np.argsort(-np.isfinite(poses).sum(0), kind="stable")[:MOST_POINTS]
+    for first, second in combinations(commonest, 2):
+        lines = poses[:, first] - poses[:, second]
+        lines = lines[np.abs(lines) > 0]
+        if len(lines) >= max(FEWEST, len(poses) / 4):
+            lines = lines[:: math.ceil(len(lines) / MOST_LINES)]
+            yield np.outer(lines, lines.conj())[np.triu_indices(len(lines), 1)]
 
 
 def _difference(similarities: np.ndarray) -> np.ndarray:

@@ -61,9 +61,9 @@ class SpatialLearner(Learner[Settings]):
         self,
         outputs: Sequence[np.ndarray],
         targets: Mapping[str, np.ndarray],
-        size: Size,
         generators: Sequence[np.random.Generator],
     ) -> TrialRows:
+        size = self.config.shape[1:]
         labels = [self.blobs({name: rows[image] for name, rows in targets.items()}) for image in range(len(generators))]
         places = np.stack([blobs.places(size, rng) for blobs, rng in zip(labels, generators, strict=True)])
         heat = [blobs.heat(own, len(self.config.names)) for blobs, own in zip(labels, places, strict=True)]
