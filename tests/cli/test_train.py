@@ -24,7 +24,16 @@ print(sorted(sys.modules.keys() & {"numpy", "torch", "PIL"}))
         for line in re.findall(r"(?m)^  (--.*?)(?:  |$)", printed)
         for flag in re.findall(r"--([a-z-]+)", line)
     }
-    assert flags >= {*OPTIONS, "batch_size", "no_augment", "no_flip", "no_balance", "out", "resume", "overwrite"}
+    assert flags >= {
+        *(name.rstrip("_") for name in OPTIONS),
+        "batch_size",
+        "no_augment",
+        "no_flip",
+        "no_balance",
+        "out",
+        "resume",
+        "overwrite",
+    }
     assert printed.endswith("\n[]\n")
 
 
@@ -33,7 +42,7 @@ def test_every_flag_reaches_training_under_its_own_name(name, monkeypatch):
     calls = []
     monkeypatch.setattr("convolva.training.train.train", lambda *_, **keywords: calls.append(keywords))
     kind = OPTIONS[name].values.typed_as
-    assert run("train", "data", "--" + name.replace("_", "-"), *([] if kind is bool else [1])).status == 0
+    assert run("train", "data", "--" + name.rstrip("_").replace("_", "-"), *([] if kind is bool else [1])).status == 0
     assert {key: value for key, value in calls[0].items() if value} == {name: kind("1")}
 
 

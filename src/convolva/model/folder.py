@@ -19,6 +19,7 @@ from convolva.tasks.config import Config
 
 if TYPE_CHECKING:
     from convolva.model.seen import Seen
+    from convolva.model.stored_features import StoredFeatures
     from convolva.model.validation import StoredValidation
     from convolva.report.run_record import RunRecord
 
@@ -34,6 +35,7 @@ SEEN = "seen.bin"
 LIKENESS = "likeness.bin"
 VALIDATION = "validation.safetensors"
 FAMILIARITY = "familiarity.safetensors"
+FEATURES = "features.safetensors"
 REPORT = "report.html"
 
 
@@ -107,6 +109,14 @@ def read_history(folder: Path) -> tuple[RunRecord | None, Seen | None, StoredVal
     )
 
 
+def read_features(folder: Path, weights: str) -> StoredFeatures | None:
+    """Unless they are of other weights than those with this SHA-256."""
+    from convolva.model.stored_features import StoredFeatures
+
+    features = _optional(folder / FEATURES, StoredFeatures.from_bytes)
+    return features if features and features.weights == weights else None
+
+
 def _optional(path: Path, parse: Callable[[bytes], Parsed]) -> Parsed | None:
     """The model works without this file, so a damaged one costs only a note."""
     try:
@@ -134,6 +144,7 @@ def write(folder: Path, config: Config, weights: bytes, others: Mapping[str, byt
         REPORT: None,
         VALIDATION: None,
         FAMILIARITY: None,
+        FEATURES: None,
         **others,
         WEIGHTS: weights,
         CONFIG: as_json({"format": FORMAT, **config.to_json()}),

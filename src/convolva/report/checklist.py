@@ -88,7 +88,8 @@ def _progress(run: RunRecord, losses: list[float]) -> Check:
     if len(losses) < 3:
         return Check("note", f"{counted(len(losses), 'epoch')} at {lr:g} is too short a run to judge it by.")
     course = f"from {losses[0]:.3g} to {losses[-1]:.3g}"
-    if min(losses) > FLAT * losses[0] and run.history[0].number:  # a linear probe leaves the loss little to fall
+    # A linear probe, or the model that it went on from, leaves the loss little to fall.
+    if min(losses) > FLAT * losses[0] and run.history[0].number and not run.recipe.continues:
         return Check(
             "warning",
             f"At {lr:g} the training loss hardly moved, {course}. The rate is too low, or so high that units died.",

@@ -29,6 +29,7 @@ class Learner(TaskPart[Settings], ABC):
 
     losses: ClassVar[tuple[str, ...]]  # what `--loss` may name
     extras: ClassVar[tuple[str, ...]] = ()  # which of the recipe's dropout, label_smoothing and balance it follows
+    renewed: ClassVar[tuple[str, ...]] = ()  # the settings that no weight depends on, which `--from` chooses again
     small_backbone: ClassVar[str]
     questions: ClassVar[tuple[Question, ...]]  # for trials to decide, in this order
     trial_images: ClassVar[int]
@@ -50,7 +51,10 @@ class Learner(TaskPart[Settings], ABC):
     @staticmethod
     @abstractmethod
     def head(config: Config, settings: Settings, backbone: nets.Network) -> Head:
-        """A new head. It is built again from the configuration alone whenever a model is loaded."""
+        """A new head. It is built again from the configuration alone whenever a model is loaded.
+
+        A layer with outputs for each name has them name by name, after any that all the names share.
+        """
 
     @abstractmethod
     def targets(self, samples: Sequence[Sample], placements: Sequence[Placement], warp: Warp) -> dict[str, np.ndarray]:

@@ -76,6 +76,7 @@ class Options:
     """The keywords of `convolva.train`, and the flags of `convolva train`. None means that the user did not say."""
 
     task: str | None = _option("TASK", "By default, the one that the labels imply.", _TEXT)
+    from_: str | None = _option("MODEL", "Go on from this model folder: more data, epochs or classes.", _TEXT)
     model: str | None = _option("NET", "The backbone: a built-in name, timm:NAME, or a line of layers.", _TEXT)
     weights: str | None = _option("FILE", "Pretrained weights, in place of a download.", _TEXT)
     transfer: str | None = _option(
@@ -116,7 +117,9 @@ class Options:
 
     @classmethod
     def checked(cls, keywords: Mapping[str, Any]) -> Options:
-        names = {key: name for name, option in OPTIONS.items() for key in (name, option.alias) if key}
+        names = {key: name for name, option in OPTIONS.items() for key in (name, option.alias) if key} | {
+            "from": "from_"
+        }
         given: dict[str, Any] = {}
         for key, value in keywords.items():
             if key not in names:
@@ -124,10 +127,13 @@ class Options:
             if value is None:
                 continue
             if names[key] in given:
-                raise InputError(f"{names[key]} and {OPTIONS[names[key]].alias} are one option. Give only one.")
+                spellings = (other for other in names if names[other] == names[key])
+                raise InputError(f"{' and '.join(spellings)} are one option. Give only one.")
             given[names[key]] = _plain(value)
         if isinstance(val := given.get("val"), str) and not Path(val).exists():
             given["val"] = _fraction(os.path.expanduser(val))  # noqa: PTH111 (it may be no path)
+        if isinstance(origin := given.get("from_"), str):  # a run may be resumed from another directory
+            given["from_"] = str(Path(origin).expanduser().resolve())
         if isinstance(recall := given.get("recall"), str | list | tuple):
             given["recall"] = by_class([recall] if isinstance(recall, str) else map(str, recall), "--recall")
         if "folds" in given and not isinstance(given.get("val", ""), str):
@@ -150,7 +156,7 @@ OPTIONS: Mapping[str, Option] = {each.name: each.metadata["option"] for each in 
 
 
 def flag(name: str) -> str:
-    return "--" + name.replace("_", "-")
+    return "--" + name.rstrip("_").replace("_", "-")
 
 
 def _plain(value: Any) -> Any:

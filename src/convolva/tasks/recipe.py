@@ -14,7 +14,7 @@ from convolva.data.augment import Augmentation
 Transfer = Literal["head", "partial", "full", "none"]
 
 _STORED_AS = {"freeze_batch_norm": "keep_statistics", "ema": "average"}  # in checkpoints and `training.json`
-_LATER = ("unflipped", "usual_epochs", "head_epochs")
+_LATER = ("unflipped", "usual_epochs", "head_epochs", "continues")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -23,6 +23,7 @@ class Recipe:
     size: tuple[int, int]  # height, width
     fit: Literal["stretch", "letterbox"]
     transfer: Transfer
+    continues: bool = False  # from a model in which more than a linear probe has learned the user's labels
     frozen: int = 0  # how many of the backbone's first stages `partial` leaves as they are
     freeze_batch_norm: bool = False  # batch norm keeps its pretrained statistics in the stages that are fine-tuned, too
     epochs: int

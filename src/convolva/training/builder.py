@@ -4,8 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
+import safetensors
 import torch
 
 from convolva import nets, tasks
@@ -16,12 +18,15 @@ from convolva.data.resize import Resize
 from convolva.data.statistics import DatasetStatistics, pixel_moments
 from convolva.data.store import Store, decode
 from convolva.errors import InputError
-from convolva.model import folder
+from convolva.host.console import note
+from convolva.model import Model, folder
 from convolva.nets.files import Unavailable
 from convolva.tasks.choices import Choices
 from convolva.tasks.config import Config
 from convolva.tasks.network import TaskNetwork
 from convolva.tasks.recipe import Recipe
+from convolva.training.grafting import grafted
+from convolva.training.origin import Origin
 from convolva.training.recipes import propose_recipe
 from convolva.training.run import TrainingRun
 from convolva.training.setup import Setup, spread
@@ -39,7 +44,8 @@ class Builder:
 
     def propose(self, choices: Choices) -> Recipe:
         choices = replace(choices, large=choices.large or self._large_only)
-        return propose_recipe(self._task.learner, self._dataset, self._statistics, self._run.options, choices)
+        start = self._run.start
+        return propose_recipe(self._task.learner, self._dataset, self._statistics, start.options, choices, start.origin)
 
     def first_recipe(self) -> Recipe:
         """The cautious one. Offline, the large backbone's weights may be the only ones at hand."""
@@ -56,28 +62,37 @@ class Builder:
     def draft(self, recipe: Recipe) -> tuple[Config, TaskNetwork]:
         """Without pretrained weights, the configuration still lacks its normalisation."""
         if (key := repr((recipe.model, recipe.size, recipe.settings))) not in self._drafts:
-            start, statistics = self._run.start, self._statistics
-            weights = None if recipe.transfer == "none" else _starting_weights(recipe.model, self._run)
-            channels = 1 if statistics.grey and not weights else 3
-            resize = Resize(*recipe.size, recipe.fit, channels, statistics.levels, statistics.exposures)
-            if start.format == 1 and start.progress:
-                resize = released_resize(resize, self._dataset.samples, pretrained=bool(weights))
-            names = self._dataset.names
-            config = Config(
-                self._task.name, recipe.model, names, start.resize or resize, (), (), settings=recipe.settings
-            )
-            if weights:
-                config = replace(config, mean=weights.mean, std=weights.std, pretrained=weights.provenance)
             # Its random weights do not depend on which others were drafted before it.
             torch.default_generator.manual_seed(self._run.seed)
-            self._drafts[key] = config, self._task.learner.build(config, weights)
+            origin = self._run.start.origin
+            self._drafts[key] = self._continued(recipe, origin) if origin else self._new(recipe)
         return self._drafts[key]
+
+    def _new(self, recipe: Recipe) -> tuple[Config, TaskNetwork]:
+        start, statistics = self._run.start, self._statistics
+        weights = None if recipe.transfer == "none" else _starting_weights(recipe.model, self._run)
+        channels = 1 if statistics.grey and not weights else 3
+        resize = Resize(*recipe.size, recipe.fit, channels, statistics.levels, statistics.exposures)
+        if start.format == 1 and start.progress:
+            resize = released_resize(resize, self._dataset.samples, pretrained=bool(weights))
+        names = self._dataset.names
+        config = Config(self._task.name, recipe.model, names, start.resize or resize, (), (), settings=recipe.settings)
+        if weights:
+            config = replace(config, mean=weights.mean, std=weights.std, pretrained=weights.provenance)
+        return config, self._task.learner.build(config, weights)
+
+    def _continued(self, recipe: Recipe, origin: Origin) -> tuple[Config, TaskNetwork]:
+        """The calibration and the thresholds are not kept: they are fitted again."""
+        old, names = origin.config, self._dataset.names
+        resize = replace(old.resize, height=recipe.size[0], width=recipe.size[1])
+        config = Config(old.task, old.network, names, resize, old.mean, old.std, settings=recipe.settings)
+        model = Model.from_weights(old, origin.weights, self._run.backend, Path(origin.title))
+        return replace(config, pretrained=old.pretrained), grafted(model, config)
 
     def setup(self, recipe: Recipe, images: Prepared) -> Setup:
         """The images are decoded again if the recipe has another size."""
         config, network = self.draft(recipe)
-        if (resize := for_training(config.resize)) != images.store.resize:
-            images = replace(images, store=self._decoded(images.store.samples, resize))
+        images = replace(images, store=self.as_seen_by(config, images.store))
         if not config.mean:  # with no pretrained weights to follow, the training images standardise the input
             mean, std = pixel_moments(images.store.take([index]) for index in spread(images.train, _SAMPLED))
             config = replace(config, mean=mean, std=std)
@@ -93,6 +108,10 @@ class Builder:
         store = self._decoded(images.store.samples_at(indices), resize)
         return self.setup(recipe, replace(images, store=store, train=np.arange(len(indices))))
 
+    def as_seen_by(self, config: Config, store: Store) -> Store:
+        resize = for_training(config.resize)
+        return store if resize == store.resize else self._decoded(store.samples, resize)
+
     def _decoded(self, samples: Sequence[Sample], resize: Resize) -> Store:
         with self._run.progress("Reading images", len(samples)) as advance:
             store = decode(samples, resize, advance)
@@ -107,4 +126,26 @@ def _starting_weights(network: str, run: TrainingRun) -> nets.Weights:
     if run.start.progress:
         mean, std = run.start.normalisation or (weights.mean, weights.std)
         return replace(weights, mean=tuple(mean), std=tuple(std))
-    return (weights.file and folder.weights_record(weights.file)) or weights
+    if not weights.file:
+        return weights
+    record, head = folder.weights_record(weights.file), _head_layers(weights.file)
+    if head & {"pyramid", "where"}:
+        raise InputError(
+            f"{weights.file} holds a whole model that finds boxes or keypoints, and --weights takes a classifier's. "
+            f"To go on from that model, give its folder: --from {weights.file.parent if record else 'MODEL'}."
+        )
+    if "dense" in head and not record and run.show:
+        note(
+            f"{weights.file} is away from its {folder.CONFIG}, so it is taken to expect ImageNet's normalisation. "
+            "That is wrong for a model that was trained from scratch: give its folder to --from."
+        )
+    return record or weights
+
+
+def _head_layers(file: Path) -> set[str]:
+    """The names within `head` in a safetensors file, which tell a model of ours. Loading explains any other file."""
+    try:
+        with safetensors.safe_open(file, "pt") as tensors:
+            return {key.split(".")[1] for key in list(tensors.keys()) if key.startswith("head.")}
+    except (OSError, safetensors.SafetensorError):
+        return set()

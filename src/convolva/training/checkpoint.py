@@ -10,15 +10,18 @@ from typing import Any
 
 import msgspec
 import safetensors.torch
+import torch
 from torch import Tensor
 
 from convolva.data.resize import Resize
 from convolva.errors import InputError
 from convolva.tasks.options import Options, flag
 from convolva.tasks.recipe import Recipe
+from convolva.training.origin import Origin
 
 NAME = "checkpoint.safetensors"
 FORMAT = 2  # 1 stored no splits and no resize
+_ORIGIN = "origin"
 
 
 @dataclass(frozen=True)
@@ -32,6 +35,7 @@ class Checkpoint:
     progress: Mapping[str, Any] = field(default_factory=dict)  # empty until a step has been taken
     tensors: Mapping[str, Tensor] = field(default_factory=dict)
     format: int = FORMAT
+    origin: Origin | None = None  # the model that the run goes on from. It is stored once there is progress.
 
     def to_bytes(self) -> bytes:
         record = {
@@ -44,7 +48,10 @@ class Checkpoint:
             "resize": self.resize and self.resize.to_json(),
             "progress": self.progress,
         }
-        return to_bytes(self.tensors, {"convolva": json.dumps(record)})
+        tensors = dict(self.tensors)
+        if self.origin and self.progress:
+            tensors[_ORIGIN] = torch.frombuffer(bytearray(self.origin.to_bytes()), dtype=torch.uint8)
+        return to_bytes(tensors, {"convolva": json.dumps(record)})
 
     @classmethod
     def from_bytes(cls, content: bytes, path: Path) -> Checkpoint:
@@ -52,7 +59,8 @@ class Checkpoint:
             tensors = safetensors.torch.load(content)
             header = json.loads(content[8 : 8 + int.from_bytes(content[:8], "little")])
             record = json.loads(header["__metadata__"]["convolva"])
-        except (safetensors.SafetensorError, ValueError, KeyError) as error:
+            origin = Origin.from_bytes(tensors.pop(_ORIGIN).numpy().tobytes()) if _ORIGIN in tensors else None
+        except (safetensors.SafetensorError, msgspec.DecodeError, ValueError, KeyError) as error:
             raise InputError(f"{path} is damaged. Start again with --overwrite in place of --resume.") from error
         if record["format"] > FORMAT:
             raise InputError(f"{path} was written by a later release of Convolva. Upgrade to resume it.")
@@ -60,7 +68,7 @@ class Checkpoint:
         resize = msgspec.convert(record["resize"], Resize) if record.get("resize") else None
         chosen = recipe, record.get("normalisation"), record.get("splits"), resize
         options = Options(**record["options"])
-        return cls(options, record["fingerprint"], *chosen, record["progress"], tensors, record["format"])
+        return cls(options, record["fingerprint"], *chosen, record["progress"], tensors, record["format"], origin)
 
     def resumed(self, options: Options, folder: Path) -> Checkpoint:
         """A run goes on with the options that it began with. Only where it runs may change."""

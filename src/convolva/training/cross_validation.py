@@ -20,7 +20,7 @@ from convolva.training.descent import Descent, descend
 from convolva.training.probing import Probed
 from convolva.training.run import TrainingRun
 from convolva.training.setup import Setup
-from convolva.training.wide_probe import WideProbe
+from convolva.training.wide_probe import WIDE
 
 _ENOUGH = 3000  # validation images, beside which more would add little certainty
 _FEW = 500  # images, of which a fifth is too much to do without
@@ -35,8 +35,8 @@ class OutOfFold:
 
 def is_worthwhile(setup: Setup, probed: Probed, run: TrainingRun) -> bool:
     """For a probe that the user has given neither a validation split nor a share, where it costs little."""
-    cheap = not isinstance(probed.probe, WideProbe)
-    return cheap and setup.drew_validation and run.options.val is None and len(setup.images.val) < _ENOUGH
+    cheap = probed.site.dense.out_features <= WIDE and len(setup.images.val) < _ENOUGH
+    return cheap and setup.drew_validation and run.options.val is None and setup.can_cross_validate
 
 
 def cross_validate_probe(setup: Setup, probed: Probed, run: TrainingRun) -> OutOfFold:

@@ -18,10 +18,12 @@ def describe_network(recipe: Recipe) -> str:
 def describe_training(recipe: Recipe, epochs: int | None = None, minutes: float | None = None) -> str:
     """There are neither `epochs` nor `minutes` where a linear probe is all that is fitted."""
     transfer = {
-        "head": "a new head on frozen features" if epochs or minutes else "a linear probe on frozen features",
+        "head": f"{'the' if recipe.continues else 'a new'} head on frozen features"
+        if epochs or minutes
+        else "a linear probe on frozen features",
         "partial": f"fine-tune all but the first {recipe.frozen} stages",
         "full": "fine-tune every layer",
-        "none": "from scratch",
+        "none": "every layer goes on learning" if recipe.continues else "from scratch",
     }[recipe.transfer]
     rows = {"transfer": ("transfer", f"{recipe.transfer}, {transfer}")}
     if recipe.balance:

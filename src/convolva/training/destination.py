@@ -22,6 +22,7 @@ _OURS = (
     folder.LIKENESS,
     folder.VALIDATION,
     folder.FAMILIARITY,
+    folder.FEATURES,
     folder.REPORT,
     folder.METRICS,
 )

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
+
 import numpy as np
 from torch import nn
 
@@ -12,8 +14,20 @@ from convolva.training.run import TrainingRun
 
 
 def feature_vectors(
-    network: nn.Module, config: Config, store: Store, indices: np.ndarray, run: TrainingRun
+    network: nn.Module,
+    config: Config,
+    store: Store,
+    indices: np.ndarray,
+    run: TrainingRun,
+    at_hand: Mapping[int, np.ndarray],
 ) -> np.ndarray:
+    """Those that are `at_hand`, by place in the store, are not computed again."""
+    missing = [index for index in indices.tolist() if index not in at_hand]
+    computed = iter(_computed(network, config, store, np.array(missing), run) if missing else ())
+    return np.array([at_hand[index] if index in at_hand else next(computed) for index in indices.tolist()], np.float32)
+
+
+def _computed(network: nn.Module, config: Config, store: Store, indices: np.ndarray, run: TrainingRun) -> np.ndarray:
     forward, features = run.backend.forward(lambda: network, config), np.empty((0, 0), np.float32)
     size, done = batch_size(config, run.backend), 0
     with run.progress("Computing features", len(indices)) as advance:

@@ -17,7 +17,8 @@ from convolva.host.atomic import FileInUse, free_name
 from convolva.host.console import note
 from convolva.inference.scoring import Scored
 from convolva.model import Model, folder
-from convolva.model.seen import Seen
+from convolva.model.seen import Seen, digests
+from convolva.model.stored_features import StoredFeatures
 from convolva.model.validation import StoredValidation
 from convolva.model.weights import with_checksum
 from convolva.report.evidence import Evidence
@@ -46,7 +47,7 @@ def finish(fitted: Fitted, run: TrainingRun) -> Model:
     flattering = (fitted.out_of_fold or images).flattering
     groups = images.relations.groups()
     scores = [_validated(fitted, model).also_without(flattering), *_tested(fitted, model)]
-    scores = [scored.in_groups(groups[scored.indices]) for scored in scores]
+    scores = [_allowing_for_origin(scored, setup).in_groups(groups[scored.indices]) for scored in scores]
     record = RunRecord(
         options=run.options,
         recipe=setup.recipe,
@@ -61,18 +62,19 @@ def finish(fitted: Fitted, run: TrainingRun) -> Model:
     )
     stored = RunRecord.from_json(record.to_json())  # rounded as `eval` will read it, so that both judge alike
     evidence = [_evidence(model, setup, scored, stored) for scored in scores]
-    record, seen = replace(record, evaluations=list(map(judged, evidence))), Seen.of(images.store, fitted.learned)
+    record = replace(record, evaluations=list(map(judged, evidence)))
+    seen = (setup.inheritance.seen_after if setup.inheritance else Seen.of)(images.store, fitted.learned)
     files = {
         folder.FAMILIARITY: model.familiarity.to_bytes(),
         folder.METRICS: as_csv(record.history),
         folder.RECORD: folder.as_json(record.to_json()),
         **dict(zip((folder.SEEN, folder.LIKENESS), seen.to_bytes(), strict=True)),
-        **(
-            {folder.VALIDATION: StoredValidation.of(scores[0], flattering, groups).to_bytes()}
-            if len(images.val)
-            else {}
-        ),
     }
+    if len(images.val):
+        files[folder.VALIDATION] = StoredValidation.of(scores[0], flattering, groups).to_bytes()
+    if fitted.features is not None:
+        features = StoredFeatures(model.identity, digests(images.store, setup.known), fitted.features)
+        files[folder.FEATURES] = features.to_bytes()
     _save(run.out, config, weights, files)
     write_report(run.out / folder.REPORT, evidence[-1], model.build(), from_training=True)
     if record.best.number != record.history[-1].number:
@@ -95,7 +97,24 @@ def _cost(model: Model, nbytes: int, setup: Setup) -> str:
 
 def _evidence(model: Model, setup: Setup, scored: Scored, record: RunRecord) -> Evidence:
     learned, source = np.full(len(scored.indices), scored.evaluation.split == "train"), setup.learner.dataset.source
-    return Evidence(model.title, source, scored, record.findings, len(scored.store), record, learned, finds_copies=True)
+    evidence = Evidence(
+        model.title, source, scored, record.findings, len(scored.store), record, learned, finds_copies=True
+    )
+    if not (inheritance := setup.inheritance) or learned.any():
+        return evidence
+    if not inheritance.seen:
+        return replace(evidence, learned=None)
+    return replace(
+        evidence, learned=inheritance.learned[scored.indices], finds_copies=inheritance.seen.hashes is not None
+    )
+
+
+def _allowing_for_origin(scored: Scored, setup: Setup) -> Scored:
+    if not (inheritance := setup.inheritance):
+        return scored
+    if not inheritance.seen:
+        return scored.noting(f"{inheritance.origin.title} may have learned from these images: it has no {folder.SEEN}.")
+    return scored.as_learned(inheritance.learned[scored.indices])
 
 
 def _save(out: Path, config: Config, weights: bytes, files: dict[str, bytes]) -> None:

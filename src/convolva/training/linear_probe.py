@@ -53,6 +53,12 @@ class LinearProbe:
         # One scale for all: evening them out would lift nearly dead features to the level of telling ones.
         self._spread = variance.mean().sqrt().item() or 1.0
         examples.features.sub_(self._mean).div_(self._spread)
+        self._centre = torch.zeros(outputs, len(self._mean) + 1)  # of the prior, and where each solution starts
+
+    def centre_on(self, dense: nn.Linear, rows: np.ndarray) -> None:
+        """Pull the marked outputs towards this layer's, and not towards zero, so that they keep what it knows."""
+        weight, bias = dense.weight.detach(), dense.bias.detach()
+        self._centre[rows] = torch.column_stack([weight * self._spread, bias + weight @ self._mean])[rows]
 
     @property
     def steps(self) -> int:
@@ -65,7 +71,7 @@ class LinearProbe:
 
     def choose(self, advance: Advance = lambda _: None) -> Solution:
         """Weaken the prior for as long as the validation loss falls."""
-        best = Solution(USUAL_PRIOR, torch.zeros(self._outputs, len(self._mean) + 1))
+        best = Solution(USUAL_PRIOR, self._centre)
         if not len(self.val):
             return self._solve(self.train, best.prior, best)
         lowest = np.inf
@@ -84,7 +90,7 @@ class LinearProbe:
 
     def without(self, held: np.ndarray, solution: Solution) -> Solution:
         """With the same prior, on all the images but the marked ones. It starts anew, since `solution` knows those."""
-        start = Solution(solution.prior, torch.zeros_like(solution.coefficients))
+        start = Solution(solution.prior, self._centre)
         return self._solve(self._all[~held], start.prior, start)
 
     def loss(self, solution: Solution, examples: Examples) -> float:
@@ -107,7 +113,7 @@ class LinearProbe:
         """The loss with the prior's penalty, and its gradient."""
         leaf = Solution(solution.prior, solution.coefficients.detach().requires_grad_())
         with torch.enable_grad():
-            total = leaf.coefficients[:, :-1].square().sum() / (2 * leaf.prior * len(examples))
+            total = (leaf.coefficients - self._centre)[:, :-1].square().sum() / (2 * leaf.prior * len(examples))
             total.backward()
             for block in self._blocks(examples):
                 share = self._loss([leaf.outputs(block.features)], block.targets) * (len(block) / len(examples))

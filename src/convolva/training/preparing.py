@@ -15,17 +15,22 @@ from convolva.data.checks import show_findings
 from convolva.data.first_release import for_training
 from convolva.data.formats import read_dataset
 from convolva.data.prepare import Prepared, prepare
-from convolva.data.records import Dataset, counted
+from convolva.data.records import Dataset, Finding, counted, some_of
 from convolva.data.splits import with_validation
 from convolva.data.statistics import statistics_of
 from convolva.data.store import Store
 from convolva.errors import InputError
+from convolva.model.seen import digests
+from convolva.model.stored_features import StoredFeatures
+from convolva.tasks.options import Options
 from convolva.tasks.recipe import Recipe
 from convolva.tasks.thresholds import require_classes
 from convolva.training.builder import Builder
 from convolva.training.describing import describe_network
 from convolva.training.features import feature_vectors
+from convolva.training.inheritance import Inheritance
 from convolva.training.memory import require_early
+from convolva.training.origin import Origin
 from convolva.training.run import TrainingRun
 from convolva.training.setup import Setup
 from convolva.training.trials import Outcome, run_trials
@@ -42,6 +47,9 @@ def set_up(data: Path, run: TrainingRun) -> Setup:
     if not known.samples:
         raise InputError(f"{data} has test images only. Give the training images, or the folder that holds both.")
     run.say(f"Task {task.name} ({task.title}), from {counted(len(dataset.samples), 'image')}" + _names(known))
+    if origin := run.start.origin:
+        run.say(_describe_origin(origin, known.names))
+        dataset = replace(dataset, findings=(*dataset.findings, *_dropped(origin, known.names)))
     if options.recall and not task.decoder.has_thresholds:
         raise InputError(f"--recall does not apply to the task {task.name}, which has no threshold. Leave it out.")
     require_classes(options.recall or (), known.names, "--recall")
@@ -54,8 +62,9 @@ def set_up(data: Path, run: TrainingRun) -> Setup:
     config, network = builder.draft(recipe)
     require_early(network, config, recipe, known, run)
     setup = _first_setup(dataset, builder, recipe, run)
-    if not run.start.recipe:
+    if not (run.start.recipe or run.start.origin):
         setup = _after_trials(setup, builder, run)
+    _require_scoring(setup, options)
     images, config = setup.images, setup.config
     run.say(f"  {'split':<10} {len(images.train):,} train, {len(images.val):,} validation, {len(images.test):,} test")
     run.say(describe_network(setup.recipe))
@@ -69,6 +78,29 @@ def set_up(data: Path, run: TrainingRun) -> Setup:
             "these. Give it the same, or start again with --overwrite in place of --resume."
         )
     return replace(setup, fingerprint=fingerprint)
+
+
+def _require_scoring(setup: Setup, options: Options) -> None:
+    """Weights that know the images already may leave none to do what the options ask."""
+    if options.folds and not setup.can_cross_validate:
+        raise InputError(
+            "--folds needs starting weights that have learned from none of the images, and those of --from have, or "
+            "may have. Leave out --folds, or leave out --from to start again."
+        )
+    if options.recall and not (len(setup.images.val) or options.folds):
+        raise InputError("--recall needs validation images that the model of --from has not learned. Give --val DATA.")
+
+
+def _describe_origin(origin: Origin, names: tuple[str, ...]) -> str:
+    new = [name for name in names if name not in origin.config.names]
+    return f"  {'from':<10} {origin.title}" + (f", which is new to {some_of(new, 12)}" if new else "")
+
+
+def _dropped(origin: Origin, names: tuple[str, ...]) -> list[Finding]:
+    if not (lacking := [name for name in origin.config.names if name not in names]):
+        return []
+    message = f"{origin.title} knows {some_of(lacking, 12)}, which this data lacks, so the new model does not"
+    return [Finding("dropped-names", f"{message}; to keep a name, add examples of it")]
 
 
 def _after_trials(first: Setup, builder: Builder, run: TrainingRun) -> Setup:
@@ -86,7 +118,7 @@ def _read(data: Path, run: TrainingRun) -> Dataset:
     kind = tasks.named(options.task).labels if options.task else None
     if run.start.format == 1 and run.start.recipe:  # its release may have known fewer kinds of label in this data
         kind = tasks.with_settings(run.start.recipe.settings).labels
-    dataset = read_dataset(data, kind, options.label_column)
+    dataset = read_dataset(data, kind, options.label_column, run.start.origin.config.names if run.start.origin else ())
     if isinstance(options.val, str):
         validation = read_dataset(options.val, dataset.kind, options.label_column, dataset.names)
         dataset = with_validation(dataset, validation)
@@ -98,9 +130,16 @@ def _read(data: Path, run: TrainingRun) -> Dataset:
 def _first_setup(dataset: Dataset, builder: Builder, recipe: Recipe, run: TrainingRun) -> Setup:
     """Decode and split the images. A pretrained network's features help to tell which must stay together."""
     (config, network), features = builder.draft(recipe), dict[int, np.ndarray]()
+    origin = run.start.origin
 
     def describe(store: Store) -> np.ndarray:
-        vectors = feature_vectors(network.embedding(), config, store, np.arange(len(store)), run)
+        everything = np.arange(len(store))
+        at_hand = (
+            StoredFeatures.from_bytes(origin.features).of(digests(store, everything))
+            if origin and origin.features
+            else {}
+        )
+        vectors = feature_vectors(network.embedding(), config, store, everything, run, at_hand)
         features.update(enumerate(vectors))
         return vectors
 
@@ -112,11 +151,20 @@ def _first_setup(dataset: Dataset, builder: Builder, recipe: Recipe, run: Traini
     prepared = partial(prepare, dataset, resize, share, group, run.seed, describe=describing)
     with run.progress("Reading images", len(dataset.samples)) as advance:
         images = prepared(advance, run.start.splits, as_in_format_1=run.start.format == 1)
+    inheritance = None
+    if origin:
+        setup = builder.setup(recipe, images)
+        probed = recipe.transfer != "none" and setup.probe_site is not None
+        inheritance = Inheritance.of(origin, builder.as_seen_by(origin.config, images.store), config.names, probed)
+        if setup.drew_validation and not run.start.splits:
+            images = inheritance.redrawn(images, dataset, share or recipe.validation, run.seed)
     # Another processor may round a borderline pair of similar images the other way, so the leader's splits hold.
     own = images.to_text(len(images.store))
     if (agreed := run.group.share(own.encode()).decode()) != own:
         images = prepared(settled=agreed)
-    return replace(builder.setup(recipe, images), features=features)
+    if inheritance:
+        images = inheritance.flagged(images, wanted_validation=share != 0)
+    return replace(builder.setup(recipe, images), features=features, inheritance=inheritance)
 
 
 def _without_test(dataset: Dataset) -> Dataset:

@@ -40,8 +40,12 @@ class Probed:
 def fit_probe(setup: Setup, site: ProbeSite, run: TrainingRun) -> Probed:
     train, learner, validator = setup.images.train, setup.learner, Validator(setup, run.backend)
     examples = features_of(setup, site, run)
-    outputs = site.dense.out_features
-    probe = (WideProbe if outputs > WIDE else LinearProbe)(examples, len(train), outputs, learner.loss)
+    outputs, inheritance = site.dense.out_features, setup.inheritance
+    if inheritance and not inheritance.anew:
+        probe = LinearProbe(examples, len(train), outputs, learner.loss)
+        probe.centre_on(site.dense, np.isin(setup.config.names, inheritance.origin.config.names))
+    else:
+        probe = (WideProbe if outputs > WIDE else LinearProbe)(examples, len(train), outputs, learner.loss)
     with run.progress("Fitting the head", probe.steps) as advance:
         solution = probe.choose(advance)
     probe.install(solution, site.dense)
@@ -63,12 +67,7 @@ def find_suspects(setup: Setup, examples: Examples) -> list[Mistake]:
 def features_of(setup: Setup, site: ProbeSite, run: TrainingRun) -> Examples:
     """Of the training and then the validation images."""
     known = setup.known
-    features = np.empty((len(known), site.dense.in_features), np.float32)
-    at_hand = np.isin(known, list(setup.features))
-    for position in np.flatnonzero(at_hand):
-        features[position] = setup.features[known[position]]
-    if not at_hand.all():
-        features[~at_hand] = feature_vectors(site.features, setup.config, setup.images.store, known[~at_hand], run)
+    features = feature_vectors(site.features, setup.config, setup.images.store, known, run, setup.features)
     loader = ImageLoader(setup, known, run.backend)
     targets = loader.targets(positions := np.arange(len(known)), loader.warp(positions, None))
     return Examples(torch.from_numpy(features), tensors(targets, torch.device("cpu")))

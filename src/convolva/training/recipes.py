@@ -3,8 +3,10 @@ first look at the network shows. The user's options overrule it both times."""
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import fields, replace
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from convolva import nets
@@ -19,22 +21,33 @@ if TYPE_CHECKING:
     from convolva.tasks.choices import Choices
     from convolva.tasks.learner import Learner
     from convolva.tasks.network import TaskNetwork
+    from convolva.training.origin import Origin
 
 _ASKED = "as you asked"
+_SHORTER = 3  # times, for a run that goes on from a model
 _SGD_RATE = 20  # times AdamW's
 _DECAY = {"sgd": 5e-4, "adamw": 0.01}
 _LOSS_OPTIONS = ("dropout", "label_smoothing", "balance")
 
 
 def propose_recipe(
-    learner: type[Learner[Any]], dataset: Dataset, statistics: DatasetStatistics, options: Options, choices: Choices
+    learner: type[Learner[Any]],
+    dataset: Dataset,
+    statistics: DatasetStatistics,
+    options: Options,
+    choices: Choices,
+    origin: Origin | None = None,
 ) -> Recipe:
     if options.loss is not None and options.loss not in learner.losses:
         raise InputError(f"--loss must be one of {', '.join(learner.losses)} for this task, not {options.loss!r}.")
     for name in _LOSS_OPTIONS:
         if getattr(options, name) and name not in learner.extras:
             raise InputError(f"{flag(name)} does not apply to this task. Leave it out.")
-    return _overruled(lambda implied: learner.propose(dataset, statistics, implied, choices), options)
+
+    def propose(implied: Options) -> Recipe:
+        return learner.propose(dataset, statistics, implied, choices)
+
+    return _overruled(partial(_continued, origin, learner, propose) if origin else propose, options)
 
 
 def settle_recipe(
@@ -57,6 +70,32 @@ def settle_recipe(
         recipe = replace(recipe, frozen=stages - 1)
     only_a_probe = recipe.transfer == "head" and learner.probe_site(network)  # which sees no augmented image
     return keeping_labels(recipe) if keeping_labels and not only_a_probe else recipe
+
+
+def _continued(
+    origin: Origin, learner: type[Learner[Any]], propose: Callable[[Options], Recipe], options: Options
+) -> Recipe:
+    """What the task would do with the old model's network, in a fraction of the time."""
+    config, why = origin.config, f"as in {origin.title}"
+    transfer = options.transfer or origin.transfer(longer=bool(options.epochs or options.minutes))
+    model = (
+        None if config.network == learner.small_backbone else config.network
+    )  # tasks are warier of one that is named
+    size = config.shape[1:]
+    recipe = propose(replace(options, model=model, transfer=transfer, size=options.size or max(size), loss=origin.loss))
+    if not options.size:
+        recipe = recipe.but(why, size=size)
+    if origin.recipe and origin.recipe.transfer == transfer:
+        recipe = replace(recipe, frozen=origin.recipe.frozen)
+    epochs = max(math.ceil((recipe.usual_epochs or recipe.epochs) / _SHORTER), 2)
+    return replace(
+        recipe.but(why, model=config.network).but(f"going on from {origin.title}", transfer=transfer, epochs=epochs),
+        continues=not origin.probe_only,
+        usual_epochs=epochs,
+        head_epochs=0,
+        views=recipe.views and math.ceil(recipe.views / _SHORTER),
+        settings={**config.settings, **{name: recipe.settings[name] for name in learner.renewed}},
+    )
 
 
 def _overruled(choose: Callable[[Options], Recipe], options: Options) -> Recipe:

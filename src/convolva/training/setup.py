@@ -16,6 +16,7 @@ from convolva.tasks.network import ProbeSite, TaskNetwork
 from convolva.tasks.options import Options
 from convolva.tasks.recipe import Recipe
 from convolva.training.checkpoint import Checkpoint
+from convolva.training.inheritance import Inheritance
 
 _STAND_INS = 2000
 
@@ -31,6 +32,7 @@ class Setup:
     steered: bool = True  # the validation images, if there are any, choose the epoch to keep. Otherwise it is the last.
     # By place in the store, what the network's `embedding` gives for some images, until it is trained.
     features: Mapping[int, np.ndarray] = field(default_factory=dict)
+    inheritance: Inheritance | None = None  # with `--from`
 
     @property
     def config(self) -> Config:
@@ -59,6 +61,11 @@ class Setup:
         samples = self.images.store.samples_at(self.images.val)
         return bool(samples) and all(sample.split != "val" for sample in samples)
 
+    @property
+    def can_cross_validate(self) -> bool:
+        """Every fold's model begins with the same weights, which must not have learned from any fold."""
+        return not self.inheritance or self.inheritance.spares(self.known)
+
     def holding_out(self, fold: np.ndarray, network: TaskNetwork) -> Setup:
         """To train `network` on the known images but these."""
         images = replace(self.images, train=np.setdiff1d(self.known, fold), val=fold)
@@ -68,7 +75,10 @@ class Setup:
     def resumable(self, options: Options) -> Checkpoint:
         """What a checkpoint says of the run as a whole."""
         normalisation, splits = (self.config.mean, self.config.std), self.images.to_text(len(self.images.store))
-        return Checkpoint(options, self.fingerprint, self.recipe, normalisation, splits, self.config.resize)
+        origin = self.inheritance.origin if self.inheritance else None
+        return Checkpoint(
+            options, self.fingerprint, self.recipe, normalisation, splits, self.config.resize, origin=origin
+        )
 
     def following(self, recipe: Recipe) -> Setup:
         return replace(self, learner=type(self.learner)(self.config, recipe, self.learner.dataset))

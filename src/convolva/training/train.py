@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 from contextlib import ExitStack
+from dataclasses import replace
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -24,6 +25,7 @@ from convolva.training.device import agreed_backend
 from convolva.training.finishing import finish
 from convolva.training.fitting import Fitted, fit
 from convolva.training.memory import CURE
+from convolva.training.origin import Origin
 from convolva.training.preparing import set_up
 from convolva.training.process_group import ProcessGroup, joined_group
 from convolva.training.run import Clock, TrainingRun
@@ -41,9 +43,11 @@ def train(
     """Train a model on a folder of images or a label file, and save it in the folder `out`.
 
         model = convolva.train("photos/", out="run", transfer="head")
+        better = convolva.train("more-photos/", out="run-2", from_=model)
 
     The other keywords mirror the flags of `convolva train`; `convolva.tasks.options.Options` lists them.
     """
+    keywords = {key: _folder_of(value) if isinstance(value, Model) else value for key, value in keywords.items()}
     clock, data, options = Clock(), Path(data).expanduser(), Options.checked(keywords)
     out = default_destination(data, resume or overwrite) if out is None else Path(out).expanduser()
     sources = [data, *([Path(options.val)] if isinstance(options.val, str) else [])]
@@ -79,12 +83,27 @@ def train(
     return model
 
 
+def _folder_of(model: Model) -> Path:
+    """A run goes on from more than the weights: the folder says what they have learned from."""
+    if not model.path:
+        raise InputError(f"{model.title} is not a model that `train` wrote. Use model={model.title!r}, not from_.")
+    if load(model.path).identity != model.identity:
+        raise InputError(
+            f"{model.path} has been replaced since this model was loaded. Load it again, or give a folder."
+        )
+    return model.path
+
+
 def _open(out: Path, options: Options, resume: bool, group: ProcessGroup, clock: Clock, show: bool) -> TrainingRun:
     """A new run, or the one whose checkpoint the leader finds in `out`."""
     saved = out / checkpoint.NAME
     content = group.share(saved.read_bytes() if resume and group.leads and saved.exists() else b"")
     start = Checkpoint.from_bytes(content, saved).resumed(options, out) if content else Checkpoint(options)
-    run = TrainingRun(out, start, agreed_backend(start.options, group), group, clock, show)
+    backend = agreed_backend(start.options, group)
+    if (path := start.options.from_) and not start.origin:
+        origin = Origin.from_bytes(group.share(Origin.read(Path(path), backend).to_bytes() if group.leads else b""))
+        start = replace(start, options=origin.completing(start.options), origin=origin)
+    run = TrainingRun(out, start, backend, group, clock, show)
     if resume and not content:
         run.say(f"{out} holds no run to resume, so a new one begins.")
     return run

@@ -47,6 +47,7 @@ class ClassifyLearner(Learner[ClassifySettings]):
     settings_type = ClassifySettings
     losses = ("cross-entropy",)
     extras = ("dropout", "label_smoothing", "balance")
+    renewed = ("multi_label",)
     small_backbone = recipes.BACKBONE
     questions = (SIZE, BACKBONE, DEPTH)
     trial_images = 200

@@ -45,6 +45,7 @@ CLASS_WEIGHT = 0.5  # of a factorised head's own loss for the class
 class DetectLearner(SpatialLearner[DetectSettings]):
     settings_type = DetectSettings
     losses = ("focal",)
+    renewed = ("limit", "overlap_across")
     questions = (SIZE, BACKBONE)
 
     def __init__(self, config: Config, recipe: Recipe, dataset: Dataset) -> None:

@@ -47,6 +47,7 @@ AUGMENTATION = Augmentation(scale=(0.85, 1.18), shift=0.05, brightness=0.2, cont
 class LandmarksLearner(SpatialLearner[LandmarksSettings]):
     settings_type = LandmarksSettings
     losses = ("heatmap", "squared")
+    renewed = ("window",)
     questions = (SIZE,)
 
     @classmethod
