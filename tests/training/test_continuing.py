@@ -1,5 +1,6 @@
 """`train --from`: what it keeps of a model, and that its report allows for what that model has learned."""
 
+import json
 import shutil
 from dataclasses import replace
 from pathlib import Path
@@ -192,6 +193,21 @@ def test_a_folder_of_format_1_goes_on_with_a_name_changed(task, shapes, tmp_path
     assert model.config.settings.get("overlap_across", 0) < 1
     torch.testing.assert_close(list(model.module.stages.parameters()), list(old.module.stages.parameters()))
     assert bool(findings(model, "seen")) == (not (old.path / folder.SEEN).exists())
+
+
+def test_an_epoch_repeats_the_images_of_a_new_class(tmp_path, monkeypatch):
+    monkeypatch.setattr(drawn, "IMAGES", {"train": 24})
+    drawn.write_shapes(tmp_path / "data", lambda rng: 1, radii=(9, 20))
+    labels = json.loads((file := tmp_path / "data" / "train" / "labels.json").read_text())
+    labels["categories"].append({"id": 9, "name": "star"})
+    for box in labels["annotations"][:2]:
+        box["category_id"] = 9
+    file.write_text(json.dumps(labels))
+    shown, original = [], Trainer.step
+    monkeypatch.setattr(Trainer, "step", lambda *given: shown.extend(given[1].targets["classes"]) or original(*given))
+    model = train(tmp_path / "data", tmp_path / "run", from_=FORMAT_1 / "detect", epochs=1, val=0, augment=False)
+    assert len(shown) == 28 and sum(model.config.names.index("star") in one for one in shown) == 6
+    assert history(model)[0].training_images == history(model)[0].evaluations[0].images == 24
 
 
 def test_it_resumes_from_elsewhere_without_the_old_folder(shapes, scratch, tmp_path, monkeypatch):

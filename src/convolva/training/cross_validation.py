@@ -66,7 +66,7 @@ def cross_validate(setup: Setup, probed: Probed | None, run: TrainingRun) -> tup
         one = setup.holding_out(part, network)
         if probed and (site := one.probe_site):
             probed.probe.install(probed.probe.without(np.isin(setup.known, part), probed.solution), site.dense)
-        return one
+        return one.repeating_new_classes()
 
     whole = descend(without(folds.parts[0][:0], setup.network), None, run, setup.resumable(run.options), minutes)
     trained = []

@@ -62,7 +62,7 @@ def fit(setup: Setup, run: TrainingRun) -> Fitted:
         fitted = Fitted(setup, descent if out_of_fold else replace(descent, best=None), "out-of-fold", out_of_fold)
     else:
         first, resumable = probed.epoch if probed else None, setup.resumable(run.options)
-        fitted = Fitted(setup, descend(setup, first, run, resumable, run.options.minutes))
+        fitted = Fitted(setup, descend(setup.repeating_new_classes(), first, run, resumable, run.options.minutes))
     if not site or not fitted.descent.best:
         return fitted
     # Pretrained features have not learned the labels. From scratch, only now are there any to compare images by.

@@ -12,7 +12,10 @@ from convolva.tasks.network import TaskNetwork
 
 
 def grafted(old: Model, config: Config) -> TaskNetwork:
-    """The network of `config`, with every weight of `old`. The rows of new names are those of a new head."""
+    """The network of `config`, with every weight of `old`.
+
+    A new name's rows start as the mean of the old names', which already tells a thing from the background.
+    """
     network = tasks.named(config.task).learner.build(config)
     theirs, ours, each = old.build().state_dict(), network.state_dict(), _rows_for_a_name(config, network)
     places = {name: place for place, name in enumerate(old.config.names)}
@@ -35,6 +38,7 @@ def grafted(old: Model, config: Config) -> TaskNetwork:
         shared = len(tensor) - each[key] * len(config.names)
         tensor[:shared] = theirs[key][:shared]
         new, saved = (one[shared:].unflatten(0, (-1, each[key])) for one in (tensor, theirs[key]))
+        new[:] = saved.mean(0)
         new[known] = saved[sources]
     return network
 

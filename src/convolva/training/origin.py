@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -15,6 +15,8 @@ from convolva.tasks.choices import is_large
 from convolva.tasks.config import Config
 from convolva.tasks.options import Options, flag
 from convolva.tasks.recipe import Recipe, Transfer
+
+SHORTER = 3  # starting again has this many times the epochs of going on
 
 _ABOUT_THE_IMAGES = ("augment", "flip", "rotate")  # options that hold for every later run, unless it says otherwise
 
@@ -74,6 +76,9 @@ class Origin:
     def loss(self) -> str | None:
         """Where the head depends on it."""
         return self.config.settings.get("loss")
+
+    def lacks(self, names: Iterable[str]) -> list[str]:
+        return [name for name in names if name not in self.config.names]
 
     def completing(self, options: Options) -> Options:
         """The options with what the model implies. Those that would need another model are refused."""

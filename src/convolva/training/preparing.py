@@ -92,7 +92,7 @@ def _require_scoring(setup: Setup, options: Options) -> None:
 
 
 def _describe_origin(origin: Origin, names: tuple[str, ...]) -> str:
-    new = [name for name in names if name not in origin.config.names]
+    new = origin.lacks(names)
     return f"  {'from':<10} {origin.title}" + (f", which is new to {some_of(new, 12)}" if new else "")
 
 

@@ -14,6 +14,7 @@ from convolva.data.augment import Augmentation
 from convolva.errors import InputError
 from convolva.tasks.options import Options, flag
 from convolva.tasks.recipe import Recipe
+from convolva.training.origin import SHORTER, Origin
 
 if TYPE_CHECKING:
     from convolva.data.records import Dataset
@@ -21,10 +22,8 @@ if TYPE_CHECKING:
     from convolva.tasks.choices import Choices
     from convolva.tasks.learner import Learner
     from convolva.tasks.network import TaskNetwork
-    from convolva.training.origin import Origin
 
 _ASKED = "as you asked"
-_SHORTER = 3  # times, for a run that goes on from a model
 _SGD_RATE = 20  # times AdamW's
 _DECAY = {"sgd": 5e-4, "adamw": 0.01}
 _LOSS_OPTIONS = ("dropout", "label_smoothing", "balance")
@@ -87,13 +86,13 @@ def _continued(
         recipe = recipe.but(why, size=size)
     if origin.recipe and origin.recipe.transfer == transfer:
         recipe = replace(recipe, frozen=origin.recipe.frozen)
-    epochs = max(math.ceil((recipe.usual_epochs or recipe.epochs) / _SHORTER), 2)
+    epochs = max(math.ceil((recipe.usual_epochs or recipe.epochs) / SHORTER), 2)
     return replace(
         recipe.but(why, model=config.network).but(f"going on from {origin.title}", transfer=transfer, epochs=epochs),
         continues=not origin.probe_only,
         usual_epochs=epochs,
         head_epochs=0,
-        views=recipe.views and math.ceil(recipe.views / _SHORTER),
+        views=recipe.views and math.ceil(recipe.views / SHORTER),
         settings={**config.settings, **{name: recipe.settings[name] for name in learner.renewed}},
     )
 

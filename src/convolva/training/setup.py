@@ -17,6 +17,7 @@ from convolva.tasks.options import Options
 from convolva.tasks.recipe import Recipe
 from convolva.training.checkpoint import Checkpoint
 from convolva.training.inheritance import Inheritance
+from convolva.training.origin import SHORTER
 
 _STAND_INS = 2000
 
@@ -49,7 +50,7 @@ class Setup:
     @property
     def validated(self) -> np.ndarray:
         """The validation images. Without any, some training images stand in."""
-        return self.images.val if len(self.images.val) else spread(self.images.train, _STAND_INS)
+        return self.images.val if len(self.images.val) else spread(np.unique(self.images.train), _STAND_INS)
 
     @property
     def known(self) -> np.ndarray:
@@ -70,7 +71,20 @@ class Setup:
         """To train `network` on the known images but these."""
         images = replace(self.images, train=np.setdiff1d(self.known, fold), val=fold)
         dataset = replace(self.learner.dataset, samples=tuple(images.store.samples_at(images.train)))
-        return Setup(network, type(self.learner)(self.config, self.recipe, dataset), images, self.fingerprint, False)
+        learner = type(self.learner)(self.config, self.recipe, dataset)
+        return replace(self, network=network, learner=learner, images=images, steered=False, features={})
+
+    def repeating_new_classes(self) -> Setup:
+        """To descend on. A short run shows the few objects of a new class as often as starting again would.
+
+        Not for a classifier, which would take the repeats for how common the class is.
+        """
+        if not self.inheritance or self.probe_site:
+            return self
+        train, new = self.images.train, set(self.inheritance.origin.lacks(self.config.names))
+        rare = train[[not new.isdisjoint(sample.classes) for sample in self.images.store.samples_at(train)]]
+        repeats = np.tile(rare, SHORTER - 1)[: len(train) // SHORTER]
+        return replace(self, images=replace(self.images, train=np.concatenate([train, repeats])))
 
     def resumable(self, options: Options) -> Checkpoint:
         """What a checkpoint says of the run as a whole."""
