@@ -268,7 +268,7 @@ class TestMps:
         step, inputs = Trainer.step, []
 
         def stepping(trainer, batch, lr):
-            inputs.append(batch.inputs)
+            inputs.extend(batch.inputs)
             with Metal():
                 return step(trainer, batch, lr)
 

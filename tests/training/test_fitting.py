@@ -40,7 +40,7 @@ def pretrained(tmp_path_factory):
 
 @pytest.fixture
 def keep_last(monkeypatch):
-    monkeypatch.setattr(Validator, "better", lambda *_: True)
+    monkeypatch.setattr(Validator, "keeps", lambda *_: True)
 
 
 @pytest.mark.parametrize(
@@ -57,7 +57,7 @@ def test_each_transfer_mode_changes_only_its_own_stages(shapes, pretrained, keep
 def test_caching_frozen_stages_changes_nothing(shapes, pretrained, keep_last, tmp_path, monkeypatch):
     options = QUICK | pretrained | {"frozen": 1, "augment": False, "precision": "float32", "optimizer": "sgd"}
     inputs, step = [], Trainer.step
-    monkeypatch.setattr(Trainer, "step", lambda self, batch, lr: inputs.append(batch.inputs) or step(self, batch, lr))
+    monkeypatch.setattr(Trainer, "step", lambda self, batch, lr: inputs.extend(batch.inputs) or step(self, batch, lr))
     convolva.train(shapes, tmp_path / "cached", **options)
     monkeypatch.setattr("convolva.training.descent.CACHE_LIMIT", 0)
     convolva.train(shapes, tmp_path / "live", **options)

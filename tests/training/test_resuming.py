@@ -94,7 +94,7 @@ def test_ctrl_c_saves_the_very_step(shapes, unbroken, tmp_path, step):
 def test_with_cached_stages_a_linear_probe_and_an_ema(shapes, tmp_path, monkeypatch, options):
     propose = recipes.propose
     monkeypatch.setattr(recipes, "propose", lambda *inputs: propose(*inputs).but("", ema=0.3))
-    monkeypatch.setattr("convolva.training.validator.Validator.better", lambda *_: True)  # or the probe might be kept
+    monkeypatch.setattr("convolva.training.validator.Validator.keeps", lambda *_: True)  # or the probe might be kept
     save_file(convolva.nets.create(TINY_NETWORK, 3, size=24).state_dict(), tmp_path / "weights")
     options = OPTIONS | {"weights": tmp_path / "weights", "size": 24, "lr": 1e-3} | options
     convolva.train(shapes, tmp_path / "whole", **options)

@@ -83,7 +83,7 @@ def summarise(findings: Sequence[Finding], most: int = 3) -> list[str]:
             unnamed = finding.files and finding.files[0] not in finding.message
             lines.append(f"{kind}: {finding.message}" + (f", such as {finding.files[0]}" if unnamed else ""))
         if len(found) > most:
-            lines.append(f"{kind}: and {len(found) - most:,} more, which `convolva check --json` lists")
+            lines.append(f"{kind}: and {len(found) - most:,} more, in `check --json` or a model's training.json")
     return lines
 
 

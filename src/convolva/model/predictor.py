@@ -281,7 +281,8 @@ class Model:
 
         decoder = self.decoder.at(threshold)
         self.warm_up()
-        return Subject(self.title, self.path, decoder, partial(self.score, threshold=threshold), threshold is None)
+        own = threshold is None or not decoder.has_thresholds
+        return Subject(self.title, self.path, decoder, partial(self.score, threshold=threshold), own)
 
     def score(self, store: Store, indices: np.ndarray, split: str, threshold: Threshold = None) -> Scored:
         """`evaluate`, for images that are decoded already."""

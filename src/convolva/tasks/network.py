@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -21,6 +21,13 @@ class Head(nn.Module):
     """`forward` takes the outputs of the stages in `taps`, one argument each, and returns raw maps."""
 
     taps: tuple[int, ...]
+
+    def adapt(self, batches: Iterable[Sequence[Tensor]]) -> None:
+        """Before the first step, it may measure what it takes of some training images."""
+
+    def slow(self) -> Iterable[nn.Parameter]:
+        """Those of its weights that learn at the backbone's rate."""
+        return ()
 
     def pooling(self) -> nn.Module:
         """From the deepest map to a vector."""

@@ -6,6 +6,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import cast
 
 import numpy as np
 
@@ -35,6 +36,7 @@ class Descent:
     best: Epoch | None = None  # None where the loss diverged before any epoch was kept, or this process does not lead
     validation: Sequence[Predictions] = ()  # of `Setup.validated`
     diverged: bool = False
+    features: np.ndarray | None = None  # the `embedding` of `Setup.known`, if a frozen backbone has given it on the way
 
 
 def descend(
@@ -64,7 +66,10 @@ def descend(
     history, best, diverged = loop.state.history, loop.state.best, loop.state.diverged
     if best is None or not run.group.leads:
         return Descent(history, diverged=diverged)
-    return Descent(history, history[best], validator.predict(trainer.begin_validating()), diverged)
+    features = None
+    if recipe.transfer == "head" and not setup.learner.window and isinstance(validator.loader, FeatureLoader):
+        features = np.concatenate([cast(FeatureLoader, loader).pooled, validator.loader.pooled[: len(images.val)]])
+    return Descent(history, history[best], validator.predict(trainer.begin_validating()), diverged, features)
 
 
 def _fit_head(setup: Setup, run: TrainingRun) -> None:
@@ -87,13 +92,13 @@ def _equip(
     views = _views_to_cache(setup, frozen, epochs, backend)
     forward = backend.forward(early, cropped) if views else None
     if not forward or views * len(images) * _cached_bytes(forward, cropped, backend) > CACHE_LIMIT:
-        return Trainer(network, frozen, learner, backend, run.group), images, Validator(setup, backend)
+        return Trainer(network, frozen, learner, images, run), images, Validator(setup, backend)
     seeds = [(run.seed, view) if view or learner.window else None for view in range(views)]
     with run.progress("Running frozen stages", views * len(images) + validates * len(validated)) as advance:
         features = FeatureLoader(images, forward, seeds, advance)
         whole = backend.forward(early, setup.config) if validates and learner.window else forward
         scored = FeatureLoader(validated, whole, [None], advance) if validates else None
-    return Trainer(network.after(frozen), 0, learner, backend, run.group), features, Validator(setup, backend, scored)
+    return Trainer(network.after(frozen), 0, learner, features, run), features, Validator(setup, backend, scored)
 
 
 def _views_to_cache(setup: Setup, frozen: int, epochs: int | None, backend: Backend) -> int:

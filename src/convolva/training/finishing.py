@@ -42,7 +42,7 @@ def finish(fitted: Fitted, run: TrainingRun) -> Model:
     config = _calibrated(fitted, run.options.recall or {})
     weights = with_checksum(checkpoint.to_bytes(setup.network.state_dict()))
     model = Model.from_weights(config, weights, run.backend, run.out)
-    model.familiarity = fit_familiarity(setup, model, fitted.features)
+    model.familiarity = fit_familiarity(setup, model, descent.features if fitted.features is None else fitted.features)
     flattering = (fitted.out_of_fold or images).flattering
     groups = images.relations.groups()
     scores = [_validated(fitted, model).also_without(flattering), *_tested(fitted, model)]

@@ -95,16 +95,19 @@ class FeatureLoader:
             return warp, [one.movedim(1, -1).numpy() for one in kept]
 
         self._maps: list[SpillingArray] = []
-        warps, start, rows = [], 0, len(views) * len(images)
+        warps, pooled, start, rows = [], [], 0, len(views) * len(images)
         for view in views:
             for warp, maps in in_batches(partial(work, view), range(len(images)), size):
                 self._maps = self._maps or [SpillingArray(rows, one.shape[1:], one.dtype) for one in maps]
                 for kept, one in zip(self._maps, maps, strict=True):
                     kept.write(start, one)
                 warps.append(warp)
+                if start < len(images):
+                    pooled.append(maps[-1].reshape(len(maps[-1]), -1, maps[-1].shape[-1]).mean(1, np.float32))
                 start += len(maps[0])
                 advance(len(maps[0]))
         self._warp = Warp.joined(warps)
+        self.pooled = np.concatenate(pooled)  # the mean of each channel of the first view's last map
 
     def __len__(self) -> int:
         return len(self._images)

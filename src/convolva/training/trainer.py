@@ -7,16 +7,20 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
-from convolva.inference.backend import Backend, float_maps
+from convolva.graph.modules import evaluating
+from convolva.inference.backend import float_maps
 from convolva.tasks.learner import Learner
 from convolva.tasks.network import TaskNetwork
 from convolva.tasks.recipe import Recipe
 from convolva.training.checkpoint import prefixed, under
-from convolva.training.loader import Batch
-from convolva.training.process_group import ProcessGroup
+from convolva.training.loader import Batch, Loader
+from convolva.training.run import TrainingRun
+
+_ADAPTED = 24  # images
 
 
 def learning_rate(recipe: Recipe, progress: float) -> float:
@@ -35,18 +39,23 @@ class Trainer:
     """
 
     def __init__(
-        self, network: TaskNetwork, frozen: int, learner: Learner[Any], backend: Backend, group: ProcessGroup
+        self, network: TaskNetwork, frozen: int, learner: Learner[Any], loader: Loader, run: TrainingRun
     ) -> None:
+        backend, group = run.backend, run.group
         self.network, self.learner, self.backend, self.recipe = network, learner, backend, learner.recipe
         network.stages[frozen:].requires_grad_(True)
         self._frozen = network.stages[:frozen].requires_grad_(False)
         self._placed = backend.place(network)
+        pairs = np.linspace(0, len(loader) - 1, _ADAPTED).astype(int).reshape(-1, 2)
+        with evaluating(network), torch.no_grad(), backend.forward_pass():
+            network.head.adapt(network.tapped(*loader.batch(pair).inputs) for pair in pairs)
         self._trained = group.wrap(self._placed)
         self.kept = copy.deepcopy(network) if self.recipe.ema else network
         self._kept_placed = backend.place(self.kept) if self.recipe.ema else self._placed
         self._optimizer = _optimizer(network, self.recipe)
         self._scaler = torch.amp.GradScaler(backend.device.type, enabled=backend.half_type == torch.float16)
         self._parameters = [parameter for parameter in network.parameters() if parameter.requires_grad]
+        self._averaged = list(zip(_floats(self.kept), _floats(network), strict=True))
         self.begin_training()
 
     def begin_training(self) -> None:
@@ -84,7 +93,7 @@ class Trainer:
             return
         weight = min(1.0, max(stride / self.recipe.ema, 9 / (10 + step)))  # early weights are soon forgotten
         with torch.no_grad():
-            for mean, now in zip(_floats(self.kept), _floats(self.network), strict=True):
+            for mean, now in self._averaged:
                 mean.lerp_(now, weight)
 
     def state(self) -> dict[str, Tensor]:
@@ -116,11 +125,13 @@ def _floats(network: nn.Module) -> list[Tensor]:
 
 
 def _optimizer(network: TaskNetwork, recipe: Recipe) -> torch.optim.Optimizer:
+    trained = [parameter for parameter in network.parameters() if parameter.requires_grad]
+    slow = {*network.stages.parameters(), *network.head.slow()}
     groups = [
         {"params": parameters, "factor": factor, "weight_decay": recipe.weight_decay if decays else 0.0}
-        for part, factor in ((network.stages, recipe.backbone_lr), (network.head, 1.0))
+        for is_slow, factor in ((True, recipe.backbone_lr), (False, 1.0))
         for decays in (True, False)
-        if (parameters := [p for p in part.parameters() if p.requires_grad and (p.ndim > 1) == decays])
+        if (parameters := [p for p in trained if (p in slow, p.ndim > 1) == (is_slow, decays)])
     ]
     if recipe.optimizer == "sgd":
         return torch.optim.SGD(groups, recipe.lr, momentum=0.9, nesterov=True, fused=True)

@@ -27,7 +27,7 @@ class Validator:
 
     def __init__(self, setup: Setup, backend: Backend, loader: Loader | None = None) -> None:
         self._setup, self._backend, self._indices = setup, backend, setup.validated
-        self._loader = loader or ImageLoader(setup, self._indices, backend)
+        self.loader = loader or ImageLoader(setup, self._indices, backend)
         self._scorer = tasks.named(setup.config.task).scorer
         self.held_out = bool(len(setup.images.val))  # and are not training images that stand in
         self._noise = 0.0  # of the headline metric that `validate` last gave
@@ -68,7 +68,7 @@ class Validator:
         count = len(self._indices)
         batches = math.ceil(count / (2 * batch_size(self._setup.config, self._backend)))
         for positions in np.array_split(np.arange(count), batches):
-            batch = self._loader.batch(positions)
+            batch = self.loader.batch(positions)
             with torch.no_grad():
                 with self._backend.forward_pass():
                     outputs = float_maps(network(*batch.inputs))

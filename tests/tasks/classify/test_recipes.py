@@ -7,11 +7,13 @@ from torch import nn
 from convolva.data.records import Dataset, Sample
 from convolva.data.resize import Resize
 from convolva.data.statistics import DatasetStatistics
+from convolva.tasks.choices import Choices
 from convolva.tasks.classify.learner import ClassifyLearner
 from convolva.tasks.config import Config
 from convolva.tasks.options import Options
 from convolva.training.recipes import propose_recipe, settle_recipe
 
+CAUTIOUS = Choices()
 PHOTOS, SCANS, DIGITS = (
     DatasetStatistics(640, 480, False, None),
     DatasetStatistics(512, 512, True, None),
@@ -25,8 +27,8 @@ def labelled(*sizes):
     return Dataset(Path(), "", "labels", names, tuple(samples))
 
 
-def learner_for(dataset, statistics, **options):
-    recipe = propose_recipe(ClassifyLearner, dataset, statistics, Options(**options))
+def learner_for(dataset, statistics, choices=CAUTIOUS, **options):
+    recipe = propose_recipe(ClassifyLearner, dataset, statistics, Options(**options), choices)
     config = Config("classify", recipe.model, dataset.names, Resize(*recipe.size), (0,), (1,), settings=recipe.settings)
     return ClassifyLearner(config, recipe, dataset)
 
@@ -62,6 +64,21 @@ def test_options_overrule_both_the_proposal_and_its_revision():
         2,
     )
     assert (recipe.augmentation.mirror, recipe.augmentation.rotate) == (False, 45)
+
+
+@pytest.mark.parametrize(
+    ("deepest", "options", "expected"),
+    [
+        (True, {}, ("convnext_tiny", "head")),
+        (False, {}, ("convnext_tiny", "partial")),
+        (True, {"epochs": 3}, ("convnext_tiny", "partial")),
+        (True, {"transfer": "head"}, ("mobilenet_v3_large", "head")),
+        (True, {"model": "resnet18"}, ("resnet18", "partial")),
+    ],
+)
+def test_the_large_backbone_comes_only_unasked_and_is_fine_tuned_only_for_a_reason(deepest, options, expected):
+    recipe = learner_for(labelled(50, 50), PHOTOS, Choices(large=True, deepest=deepest), **options).recipe
+    assert (recipe.model, recipe.transfer) == expected
 
 
 def test_the_input_takes_the_shape_of_the_images():

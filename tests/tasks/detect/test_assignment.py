@@ -2,19 +2,21 @@ import numpy as np
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from spatial_cases import SIZE, blank_maps, config
+from spatial_cases import SETTINGS, SIZE, blank_maps, config
 
 from convolva.tasks.detect.assignment import CELLS_PER_OBJECT, GroundTruth, assign
 from convolva.tasks.detect.decoder import proposals
 from convolva.tasks.detect.loss import loss
+from convolva.tasks.detect.settings import DetectSettings
 
+PLAIN = DetectSettings(**SETTINGS["detect"])
 GRIDS = [(8, 12), (4, 6)]
 
 
 def assigned(boxes, images):
     maps = [torch.zeros(max(images) + 1, channels, *grid) for grid in GRIDS for channels in (2, 4)]
     objects = GroundTruth(torch.tensor(images), torch.zeros(len(boxes), dtype=torch.long), torch.tensor(boxes).float())
-    return assign(objects, *proposals(torch, maps, SIZE), GRIDS, SIZE)
+    return assign(objects, *proposals(torch, maps, SIZE, PLAIN), GRIDS, SIZE)
 
 
 @given(st.floats(0, 95), st.floats(0, 63), st.floats(1, 96), st.floats(1, 64))
@@ -44,7 +46,7 @@ def test_a_crowd_counts_neither_as_an_object_nor_as_background():
         "classes": torch.tensor([[0], [-1]]),
         "ignore": torch.tensor([[True], [False]]),
     }
-    loss(maps, targets, SIZE).backward()
+    loss(maps, targets, SIZE, PLAIN).backward()
     pushed_down = (maps[0].grad > 0).all(1).all(1)
     np.testing.assert_array_equal(pushed_down, [[False] * 6 + [True] * 6, [True] * 12])
     assert not maps[1].grad.any()

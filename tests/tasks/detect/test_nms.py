@@ -29,10 +29,26 @@ def test_both_forms_agree_with_torchvision(seed, images, count, limit, xp):
             assert not ours[image, len(rows) :].any()
 
 
+@given(st.integers(0, 1000), st.sampled_from([np, torch]))
+def test_of_nearly_identical_boxes_only_the_best_class_stays(seed, xp):
+    boxes, scores, classes = crowd(seed, 2, 12)
+    boxes += 100 * np.arange(12, dtype=np.float32)[:, None]
+    twins = (
+        np.hstack([boxes + 0.5, boxes]),
+        np.hstack([scores / 2 + 0.1, scores + 0.2]),
+        np.hstack([classes + 1, classes]),
+    )
+    apart, merged = (nms(xp, *map(xp.asarray, twins), 0.5, 30, across) for across in (1.0, 0.75))
+    assert (apart[1] > 0).sum() == 48
+    for ours, expected in zip(merged, nms(np, boxes, scores + 0.2, classes, 0.5, 30), strict=True):
+        np.testing.assert_allclose(ours[:, :12], expected, atol=1e-3)
+        assert not ours[:, 12:].any()
+
+
 def test_it_exports_with_a_free_batch_size():
     class NMS(torch.nn.Module):
         def forward(self, boxes, scores, classes):
-            return nms(torch, boxes, scores, classes, 0.5, 20)
+            return nms(torch, boxes, scores, classes, 0.5, 20, 0.6)
 
     example = tuple(map(torch.from_numpy, crowd(0, 2, 60)))
     free = [{0: torch.export.Dim.DYNAMIC}] * 3
@@ -41,5 +57,5 @@ def test_it_exports_with_a_free_batch_size():
     for images in (1, 7):
         arrays = crowd(images, images, 60)
         outputs = session.run(None, dict(zip(("boxes", "scores", "classes"), arrays, strict=True)))
-        for theirs, ours in zip(outputs, nms(np, *arrays, 0.5, 20), strict=True):
+        for theirs, ours in zip(outputs, nms(np, *arrays, 0.5, 20, 0.6), strict=True):
             np.testing.assert_allclose(theirs, ours, atol=1e-4)

@@ -5,6 +5,7 @@ from spatial_cases import SIZE, blank_maps, config, dataset, predictions, sample
 
 from convolva.data.augment import Augmentation
 from convolva.errors import InputError
+from convolva.tasks.choices import Choices
 from convolva.tasks.landmarks.decoder import LandmarksDecoder
 from convolva.tasks.landmarks.learner import LandmarksLearner
 from convolva.tasks.options import Options
@@ -62,7 +63,7 @@ def test_training_windows_keep_labels_on_their_marks():
 def test_only_a_small_subject_is_trained_in_windows():
     def window(span, **options):
         samples = [sample(points=[("a", 10, 10), ("b", 10 + span, 10)], size=(480, 640))] * 9
-        return LandmarksLearner.propose(dataset(samples), None, Options(**options)).settings["window"]
+        return LandmarksLearner.propose(dataset(samples), None, Options(**options), Choices()).settings["window"]
 
     assert window(100)
     assert not any([window(500), window(0), window(100, loss="squared"), window(100, model="mobilenet_v3_large")])

@@ -4,6 +4,7 @@ from spatial_cases import dataset, sample
 
 from convolva.data.sides import mirror_pairs
 from convolva.errors import InputError
+from convolva.tasks.choices import Choices
 from convolva.tasks.landmarks.learner import LandmarksLearner
 from convolva.tasks.landmarks.symmetry import MILD, Symmetry, symmetry
 from convolva.tasks.options import Options
@@ -55,6 +56,16 @@ def test_an_animal_that_keeps_to_one_side_is_flipped_along_its_heading():
     assert 30 < found.rotate < 60
 
 
+def test_points_on_separate_things_before_a_fixed_camera_are_not_taken_for_a_subject_that_turns():
+    """Two still points close together, and a limb that swings far, which turns the best fit of the whole."""
+    rng = np.random.default_rng(0)
+    swing = np.exp(1j * np.radians(rng.uniform(-70, 70, (60, 1)))) * [200, 230]
+    poses = np.hstack([swing, rng.normal([-20, 20], 1, (60, 2)) * 1j + rng.normal(0, 1, (60, 2))])
+    points = np.stack([poses.real, poses.imag], -1)
+    assert symmetry(points, ()).rotate == MILD
+    assert symmetry(points[:, :3], ()).rotate > 3 * MILD
+
+
 def propose(names, **options):
     """For a face, whose fourth point is on its midline."""
     samples = [
@@ -63,7 +74,7 @@ def propose(names, **options):
         )
         for pose in posed(FACE, 8)
     ]
-    return LandmarksLearner.propose(dataset(samples, names, mirror_pairs(names)), None, Options(**options))
+    return LandmarksLearner.propose(dataset(samples, names, mirror_pairs(names)), None, Options(**options), Choices())
 
 
 def test_a_flip_is_refused_only_where_a_side_has_no_partner():

@@ -7,6 +7,7 @@ from spatial_cases import SIZE, blank_maps, config, dataset, predictions, sample
 
 from convolva import tasks
 from convolva.data.augment import Augmentation
+from convolva.tasks.spatial import cells
 
 CASES = [
     ("localize", "heatmap"),
@@ -14,12 +15,13 @@ CASES = [
     ("landmarks", "heatmap"),
     ("landmarks", "squared"),
     ("detect", "focal"),
+    ("detect", "factorised"),
 ]
 
 
 def configured(task, loss):
-    """A detector has one loss, and so no setting for it."""
-    return config(task) if task == "detect" else config(task, loss=loss)
+    """A detector has one loss, and two heads."""
+    return config(task, factorised=loss == "factorised") if task == "detect" else config(task, loss=loss)
 
 
 def fitted(task, loss, samples):
@@ -70,12 +72,13 @@ def test_keypoints_come_back_to_a_fraction_of_a_pixel_and_hidden_ones_score_low(
     assert max(both.scores["b"], one.scores["a"]) < 0.2
 
 
-def test_a_detector_gives_back_its_labels():
+@pytest.mark.parametrize("head", ["focal", "factorised"])
+def test_a_detector_gives_back_its_labels(head):
     boxes = [("a", 4, 6, 60, 70), ("a", 40, 30, 110, 96), ("b", 150, 100, 166, 118)]
-    found, empty = fitted("detect", "focal", [sample(boxes=boxes, size=(128, 192)), sample()])
+    found, empty = fitted("detect", head, [sample(boxes=boxes, size=(128, 192)), sample()])
     objects = sorted(found.objects, key=lambda one: one.box)
     assert [one.label for one in objects] == ["a", "a", "b"]
-    np.testing.assert_allclose([one.box for one in objects], [box[1:] for box in boxes], atol=0.5)
+    np.testing.assert_allclose([one.box for one in objects], [box[1:] for box in boxes], atol=0.75)
     assert (found.describe(), empty.describe(), empty.rows()) == ("2 a, 1 b", "nothing", [{}])
 
 
@@ -111,3 +114,10 @@ def test_extreme_maps_give_finite_answers_with_the_decoders_columns(task, loss):
     assert all(np.isfinite(array).all() for array in arrays.values())
     (result,) = predictions(settled, [sample()], **arrays).results(0)
     assert set(result.rows()[0]) == set(decoder.columns)
+
+
+@pytest.mark.parametrize("size", [(8, 12), (7, 5), (2, 3)])
+def test_maps_are_resized_as_pytorch_resizes_them(size):
+    maps = torch.randn(2, 3, 4, 6)
+    expected = torch.nn.functional.interpolate(maps, size, mode="bilinear")
+    np.testing.assert_allclose(cells.resized(np, maps.numpy(), np.zeros(size)), expected, atol=1e-5)

@@ -8,11 +8,12 @@ from spatial_cases import blank_maps, config, dataset, sample
 from convolva import tasks
 from convolva.data.resize import Resize
 from convolva.errors import InputError
+from convolva.tasks.choices import Choices
 from convolva.tasks.options import Options
 
 
-def propose(task, samples, **options):
-    return tasks.named(task).learner.propose(dataset(samples), None, Options(**options))
+def propose(task, samples, choices=None, **options):
+    return tasks.named(task).learner.propose(dataset(samples), None, Options(**options), choices or Choices())
 
 
 def with_squares(side, size=(900, 1200), count=20):
@@ -72,6 +73,11 @@ def test_the_input_has_the_images_shape(sizes, expected):
 
 def test_tiny_images_are_not_blown_up():
     assert propose("detect", with_squares(3, (40, 40))).size == (128, 128)
+
+
+def test_a_trial_enlarges_the_input_no_further_than_the_images():
+    sides = [max(propose("detect", with_squares(90, (480, 640)), Choices(factor)).size) for factor in (1, 1.4, 2.8)]
+    assert sides[0] < sides[1] < sides[2] == 640
 
 
 def test_more_images_get_fewer_epochs_and_more_steps():

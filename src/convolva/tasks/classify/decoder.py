@@ -57,7 +57,10 @@ class Classification(_Scores):
     top: tuple[Label, ...]
 
     def describe(self) -> str:
-        return str(Label(self.label, self.score)) if self.label is not None else f"unsure (at best {self.top[0]})"
+        if self.label is None:
+            return f"unsure (at best {self.top[0]})"
+        outscored = f" (by its threshold; {self.top[0]})" if self.top and self.top[0].score > self.score else ""
+        return f"{Label(self.label, self.score)}{outscored}"
 
     def rows(self) -> list[dict[str, str | float]]:
         return [{"label": self.label or "", "score": self.score, **self._cells()}]

@@ -166,7 +166,7 @@ class ClassifyScorer(Scorer[ClassifySettings]):
                 Mistake(
                     samples[row].name,
                     float(margins[row]),
-                    f"{samples[row].labels[0]}, taken for {answers[row]} ({sureness[row]:.0%})",
+                    f"{samples[row].labels[0]}, {_taken_for(chosen[row], names, sureness[row])}",
                 )
                 for row in _worst(margins, ~right)
             ],
@@ -274,3 +274,9 @@ def _worst(badness: np.ndarray, wrong: np.ndarray) -> list[int]:
 
 def _some(names: Sequence[str] | np.ndarray, most: int = 5) -> str:
     return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")
+
+
+def _taken_for(chosen: int, names: Sequence[str], score: float) -> str:
+    if chosen == UNSURE:
+        return f"and no class reaches its threshold (the best has {score:.0%})"
+    return f"taken for {names[chosen]} ({score:.0%})"

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+import math
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from types import ModuleType
 from typing import TYPE_CHECKING, ClassVar
@@ -62,28 +63,30 @@ def class_logits(xp: ModuleType, maps: Sequence[Array]) -> Array:
     return sum((cells.resized(xp, one, finest) for one in others), finest)
 
 
-def by_level(xp: ModuleType, maps: Sequence[Array], settings: DetectSettings) -> Sequence[Array]:
-    """For each level, a map of each class's logit and then one of each edge's logarithmic reach."""
-    if not settings.factorised:
-        return maps
-    classes, levels = class_logits(xp, maps), []
-    for level in maps[:-CLASS_LEVELS]:
-        logits = cells.resized(xp, classes, level)
-        shares = logits - cells.softmax(xp, xp.moveaxis(logits, 1, -1))[1][:, None]
-        edges = xp.moveaxis(level[:, 1:], 1, -1).reshape(-1, *level.shape[2:], 4, BINS)
-        reaches = cells.softmax(xp, edges)[0] @ cells.constant(xp, LOG_REACHES, level)
-        levels += [shares + level[:, :1] + FIRST_OBJECTNESS, xp.moveaxis(reaches, -1, 1)]
-    return levels
+def levels_of(maps: Sequence[Array], settings: DetectSettings) -> Sequence[Array]:
+    """A map of each level of the pyramid, which has its rows and columns."""
+    return maps[:-CLASS_LEVELS] if settings.factorised else maps[::2]
 
 
-def proposals(xp: ModuleType, maps: Sequence[Array], size: cells.Size) -> tuple[Array, Array]:
-    """From the maps `by_level`, class logits and boxes as (images, cells, ...), with the levels end to end."""
-    logits = [cells.flatten(xp, class_map) for class_map in maps[::2]]
-    boxes = [
-        around(xp, cells.centres(xp, box_map, size), cells.flatten(xp, box_map), REACH * cells.stride(box_map, size))
-        for box_map in maps[1::2]
-    ]
-    return xp.concatenate(logits, 1), xp.concatenate(boxes, 1)
+def proposals(xp: ModuleType, maps: Sequence[Array], size: cells.Size, settings: DetectSettings) -> tuple[Array, Array]:
+    """Class logits and boxes, as (images, cells, ...), with the levels end to end."""
+    levels = levels_of(maps, settings)
+
+    def joined(each_level: Iterable[Array]) -> Array:
+        return xp.concatenate([cells.flatten(xp, one) for one in each_level], 1)
+
+    if settings.factorised:
+        own, classes = joined(levels), class_logits(xp, maps)
+        logits = joined(cells.resized(xp, classes, level) for level in levels)
+        logits = logits + (own[..., 0] + FIRST_OBJECTNESS - cells.softmax(xp, logits)[1])[..., None]
+        # Bins first, because sums along a short last axis are slow. The clip stands in for taking off the largest.
+        odds = xp.exp(xp.clip(xp.swapaxes(own, 1, 2)[:, 1:], -30, 30)).reshape(-1, 4, BINS, own.shape[1])
+        reaches = xp.swapaxes((cells.constant(xp, LOG_REACHES[:, None], own) * odds).sum(2) / odds.sum(2), 1, 2)
+    else:
+        logits, reaches = joined(levels), joined(maps[1::2])
+    centres = xp.concatenate([cells.centres(xp, level, size) for level in levels])
+    strides = np.concatenate([np.full((math.prod(one.shape[2:]), 1), cells.stride(one, size)) for one in levels])
+    return logits, around(xp, centres, reaches, cells.constant(xp, REACH * strides, logits))
 
 
 class DetectDecoder(Decoder[DetectSettings]):
@@ -100,7 +103,7 @@ class DetectDecoder(Decoder[DetectSettings]):
 
     def decode(self, xp: ModuleType, maps: Sequence[Array]) -> dict[str, Array]:
         size, settings = self.config.shape[1:], self.settings
-        logits, boxes = proposals(xp, by_level(xp, maps, settings), size)
+        logits, boxes = proposals(xp, maps, size, settings)
         scores, classes = cells.sigmoid(xp, xp.amax(logits, -1)), xp.argmax(logits, -1)
         boxes = xp.minimum(xp.clip(boxes, 0, None), cells.constant(xp, size[::-1] * 2, boxes))
         boxes, scores, classes = nms(
@@ -109,8 +112,10 @@ class DetectDecoder(Decoder[DetectSettings]):
         return {"boxes": boxes, "scores": scores, "classes": classes}
 
     def heatmaps(self, maps: Sequence[np.ndarray]) -> list[np.ndarray]:
-        class_maps = by_level(np, maps, self.settings)[::2]
-        return [self.calibrate(np, cells.sigmoid(np, class_map.max(1))) for class_map in class_maps]
+        logits, _ = proposals(np, maps, self.config.shape[1:], self.settings)
+        grids = [level.shape[2:] for level in levels_of(maps, self.settings)]
+        parts = np.split(self.calibrate(np, cells.sigmoid(np, logits.max(-1))), np.cumsum(np.prod(grids, 1))[:-1], 1)
+        return [part.reshape(-1, *grid) for part, grid in zip(parts, grids, strict=True)]
 
     def result(self, image: str, arrays: Mapping[str, np.ndarray], placement: Placement) -> Detection:
         boxes = placement.to_original(arrays["boxes"])

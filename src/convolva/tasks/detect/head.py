@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable, Sequence
+
 from torch import Tensor, nn
 
 from convolva import nets
@@ -10,7 +12,7 @@ from convolva.tasks.config import Config
 from convolva.tasks.detect.decoder import BINS, CLASS_LEVELS
 from convolva.tasks.detect.settings import DetectSettings
 from convolva.tasks.network import Head
-from convolva.tasks.spatial.heads import FeaturePyramidNetwork, normalisers, quiet, tapped_maps
+from convolva.tasks.spatial.heads import FeaturePyramidNetwork, Standardiser, quiet, tapped_maps
 
 
 class FactorisedHead(Head):
@@ -24,7 +26,7 @@ class FactorisedHead(Head):
         super().__init__()
         maps, width = tapped_maps(config, backbone, settings.strides), settings.width
         self.taps = tuple(feature_map.stage for feature_map in maps)
-        self.norms = normalisers(maps)
+        self.standardiser = Standardiser(maps)
         self.pyramid = FeaturePyramidNetwork([feature_map.channels for feature_map in maps], width)
         self.branches = nn.ModuleList(
             nn.Sequential(ConvBlock(width, width), quiet(nn.Conv2d(width, 1 + 4 * BINS, 1))) for _ in maps
@@ -35,7 +37,13 @@ class FactorisedHead(Head):
         )
 
     def forward(self, *maps: Tensor) -> tuple[Tensor, ...]:
-        normalised = [norm(one) for norm, one in zip(self.norms, maps, strict=True)]
-        levels = [branch(level) for branch, level in zip(self.branches, self.pyramid(normalised), strict=True)]
-        deepest = (normalised * CLASS_LEVELS)[-CLASS_LEVELS:]
+        standard = self.standardiser(maps)
+        levels = [branch(level) for branch, level in zip(self.branches, self.pyramid(standard), strict=True)]
+        deepest = (standard * CLASS_LEVELS)[-CLASS_LEVELS:]
         return *levels, *(layer(one) for layer, one in zip(self.classes, deepest, strict=True))
+
+    def adapt(self, batches: Iterable[Sequence[Tensor]]) -> None:
+        self.standardiser.fit(batches)
+
+    def slow(self) -> Iterable[nn.Parameter]:
+        return self.classes.parameters()

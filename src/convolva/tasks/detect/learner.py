@@ -14,7 +14,7 @@ import torch
 from convolva.data.instances import Instances
 from convolva.tasks.choices import BACKBONE, SIZE, Choices, is_large
 from convolva.tasks.detect.augmentation import augmentation_for
-from convolva.tasks.detect.decoder import by_level, class_logits
+from convolva.tasks.detect.decoder import class_logits
 from convolva.tasks.detect.head import FactorisedHead
 from convolva.tasks.detect.loss import class_loss, loss
 from convolva.tasks.detect.settings import DetectSettings
@@ -38,6 +38,7 @@ if TYPE_CHECKING:
 SMALL = 28  # pixels across that the input gives a small object, if it can within the usual limit
 TINY = 10  # pixels across, for which it goes past that
 LEAST, USUAL_LIMIT = 288, 640
+LARGE_BACKBONE_SIDE = 0.8  # of those sides, at which it finds as much
 FIRST_SCORE = 0.01  # of every cell, since nearly all are background
 CLASS_WEIGHT = 0.5  # of a factorised head's own loss for the class
 
@@ -60,8 +61,11 @@ class DetectLearner(SpatialLearner[DetectSettings]):
         shares = np.sqrt(sides.prod(1))
         # mAP weighs a rare class like a common one, so the smallest class counts however few its objects are.
         small = min(np.percentile(shares, 20), *(np.median(shares[labels == label]) for label in set(labels)))
-        needed = max(min(SMALL / small, USUAL_LIMIT), TINY / small)
-        size = measured.shape(options.size or measured.longer_side(needed, LEAST, LARGEST, choices.enlargement))
+        share = LARGE_BACKBONE_SIDE if is_large(model) else 1
+        needed = max(share * min(SMALL / small, USUAL_LIMIT), TINY / small)
+        size = measured.shape(
+            options.size or measured.longer_side(needed, round(share * LEAST), LARGEST, choices.enlargement)
+        )
         small, large = small * max(size), np.percentile(shares, 95) * max(size)
         augmentation, why = augmentation_for(labels, sides)
         recipe = starting_recipe(
@@ -71,7 +75,7 @@ class DetectLearner(SpatialLearner[DetectSettings]):
         used = {4: small < 12, 8: True, 16: True, 32: large > 128 or factorised}
         settings = DetectSettings(
             strides=[stride for stride in used if used[stride]],
-            width=64 if len(dataset.names) <= 10 or factorised else 128,
+            width=32 if factorised else 64 if len(dataset.names) <= 10 else 128,
             overlap=0.55,
             limit=max(300, 2 * max(len(sample.boxed) for sample in dataset.samples)),
             overlap_across=0.75,
@@ -110,7 +114,7 @@ class DetectLearner(SpatialLearner[DetectSettings]):
 
     def loss(self, maps: Sequence[Tensor], targets: Mapping[str, Tensor]) -> Tensor:
         size = self.config.shape[1:]
-        total = loss(by_level(torch, maps, self.settings), targets, size)
+        total = loss(maps, targets, size, self.settings)
         if not self.settings.factorised:
             return total
         weights = self._class_weights.to(total.device)

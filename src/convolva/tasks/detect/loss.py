@@ -9,7 +9,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from convolva.tasks.detect.assignment import GroundTruth, assign
-from convolva.tasks.detect.decoder import proposals
+from convolva.tasks.detect.decoder import levels_of, proposals
+from convolva.tasks.detect.settings import DetectSettings
 from convolva.tasks.spatial import cells
 from convolva.tasks.spatial.boxes import generalized_iou
 from convolva.tasks.spatial.heatmaps import gaussian
@@ -17,17 +18,17 @@ from convolva.tasks.spatial.heatmaps import gaussian
 BOX_WEIGHT = 2.0
 
 
-def loss(maps: Sequence[Tensor], targets: Mapping[str, Tensor], size: cells.Size) -> Tensor:
+def loss(maps: Sequence[Tensor], targets: Mapping[str, Tensor], size: cells.Size, settings: DetectSettings) -> Tensor:
     """`targets` has `boxes` (images, objects, 4), their `classes`, -1 in spare rows, and `ignore`."""
-    logits, boxes = proposals(torch, maps, size)
+    (logits, boxes), levels = proposals(torch, maps, size, settings), levels_of(maps, settings)
     trained = (targets["classes"] >= 0) & ~targets["ignore"]
     objects = GroundTruth(trained.nonzero()[:, 0], targets["classes"][trained], targets["boxes"][trained])
-    chosen = assign(objects, logits, boxes, [(level.shape[2], level.shape[3]) for level in maps[::2]], size)
+    chosen = assign(objects, logits, boxes, [(level.shape[2], level.shape[3]) for level in levels], size)
     images = objects.image[chosen.owner]
 
     wanted = torch.zeros_like(logits)
     wanted[images, chosen.cell, objects.label[chosen.owner]] = chosen.quality
-    counted = ~_ignored(torch.cat([cells.centres(torch, level, size) for level in maps[::2]]), targets)
+    counted = ~_ignored(torch.cat([cells.centres(torch, level, size) for level in levels]), targets)
     counted[images, chosen.cell] = True
     # Quality focal loss: a score learns how well its box fits, and the many easy cells count for little.
     focus = (logits.sigmoid() - wanted).square() * counted[..., None]

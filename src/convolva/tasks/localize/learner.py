@@ -77,7 +77,7 @@ class LocalizeLearner(SpatialLearner[LocalizeSettings]):
             strides=[16, 32] if small >= 64 else [8, 16, 32],
             width=96,
             reach=round(float(usual) / 2, 1),
-            normalised=is_large(model) or recipe.transfer == "head",
+            standardised=is_large(model) or recipe.transfer == "head",
         )
         reasons = {"size": f"a small object is then {small:.0f} pixels across"}
         if all(sample.boxed for sample in dataset.samples):
@@ -96,7 +96,7 @@ class LocalizeLearner(SpatialLearner[LocalizeSettings]):
             class_outputs=1 + len(config.names),
             box_outputs=BOX_OUTPUTS,
             bias=-4,
-            normalised=settings.normalised,
+            standardised=settings.standardised,
         )
 
     def classified(self, sample: Sample) -> Sequence[Instance]:

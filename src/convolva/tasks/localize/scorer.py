@@ -89,10 +89,6 @@ class LocalizeScorer(Scorer[LocalizeSettings]):
             notes=notes,
         )
 
-    @staticmethod
-    def noise(headline: float, count: int) -> float:
-        return 0.1 / count**0.5  # an image's IoU moves by about a tenth between epochs
-
     def claims(self) -> Claims:
         present = np.array([bool(sample.objects) for sample in self.samples])
         scored = present | np.array([not sample.boxed for sample in self.samples])

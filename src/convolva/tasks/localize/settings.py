@@ -11,4 +11,4 @@ class LocalizeSettings:
     strides: Counts  # of the feature pyramid's levels
     width: Count  # channels, in the pyramid and the head
     reach: float  # pixels from an untrained cell to each edge of its box
-    normalised: bool = False  # the head takes the backbone's maps through a layer norm
+    standardised: bool = False  # the head brings the backbone's maps to one scale

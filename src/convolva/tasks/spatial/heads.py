@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from typing import cast
 
+import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
@@ -14,6 +16,7 @@ from convolva.nets.blocks import ChannelNorm, ConvBlock, GlobalAveragePool
 from convolva.tasks.config import Config
 from convolva.tasks.network import Head
 
+_LEAST_VARIANCE = 1e-4  # so that a channel which these images leave dead does not shout at others
 FEATURE_DROPOUT = 0.15  # the share of the channels, which keeps a head from learning a few cached views by heart
 
 
@@ -35,6 +38,38 @@ class FeaturePyramidNetwork(nn.Module):
         return levels
 
 
+class Standardiser(nn.Module):
+    """Brings each cell of a frozen backbone's maps, and then each channel, to a mean of 0 and a variance of 1.
+
+    A few of ConvNeXt's channels are a hundred times as loud as the rest, and would drown them.
+    """
+
+    def __init__(self, maps: Sequence[nets.FeatureMap]) -> None:
+        super().__init__()
+        self.norms = nn.ModuleList(ChannelNorm(one.channels) for one in maps).requires_grad_(False)
+        self.dropout = nn.Dropout2d(FEATURE_DROPOUT)
+
+    def forward(self, maps: Sequence[Tensor]) -> list[Tensor]:
+        return [self.dropout(norm(one)) for norm, one in zip(self.norms, maps, strict=True)]
+
+    def fit(self, batches: Iterable[Sequence[Tensor]]) -> None:
+        """Once. A head that has learned on these statistics keeps them."""
+        norms = cast(list[ChannelNorm], list(self.norms))
+        if any(norm.bias.any() for norm in norms):
+            return
+        levels = zip(
+            *([_moments(norm(one)) for norm, one in zip(norms, maps, strict=True)] for maps in batches), strict=True
+        )
+        for norm, moments in zip(norms, levels, strict=True):
+            mean, square = torch.stack(moments).mean(0)
+            norm.weight.copy_((square - mean.square()).clamp(_LEAST_VARIANCE).rsqrt())
+            norm.bias.copy_(-mean * norm.weight)
+
+
+def _moments(maps: Tensor) -> Tensor:
+    return torch.stack([maps.float().mean((0, 2, 3)), maps.float().square().mean((0, 2, 3))])
+
+
 class PyramidHead(Head):
     """Two maps for a pyramid's finest level, or for each: a class branch's logits, and a box branch's numbers.
 
@@ -52,22 +87,27 @@ class PyramidHead(Head):
         box_outputs: int,
         every_level: bool = False,
         bias: float = 0,
-        normalised: bool = False,
+        standardised: bool = False,
     ) -> None:
         super().__init__()
         maps = tapped_maps(config, backbone, strides)
         levels = range(len(maps) if every_level else 1)
         self.taps = tuple(feature_map.stage for feature_map in maps)
-        self.norms = normalisers(maps) if normalised else nn.ModuleList(nn.Identity() for _ in maps)
+        self.standardiser = Standardiser(maps) if standardised else None
         self.pyramid = FeaturePyramidNetwork([feature_map.channels for feature_map in maps], width)
         # Model folders store the class branches under `what`, and the box branches under `where`.
         self.what = nn.ModuleList(_branch(width, class_outputs, bias) for _ in levels)
         self.where = nn.ModuleList(_branch(width, box_outputs, 0) for _ in levels)
 
     def forward(self, *maps: Tensor) -> tuple[Tensor, ...]:
-        normalised = [norm(one) for norm, one in zip(self.norms, maps, strict=True)]
-        levels = zip(self.pyramid(normalised), self.what, self.where, strict=False)
+        levels = zip(
+            self.pyramid(self.standardiser(maps) if self.standardiser else maps), self.what, self.where, strict=False
+        )
         return tuple(branch(level) for level, *branches in levels for branch in branches)
+
+    def adapt(self, batches: Iterable[Sequence[Tensor]]) -> None:
+        if self.standardiser:
+            self.standardiser.fit(batches)
 
 
 class RegressionHead(Head):
@@ -97,13 +137,6 @@ class RegressionHead(Head):
 
     def forward(self, feature_map: Tensor) -> Tensor:
         return self.where(feature_map) + self.what(feature_map)
-
-
-def normalisers(maps: Sequence[nets.FeatureMap]) -> nn.ModuleList:
-    """For maps that training leaves as they are. A few of their cells are far louder than the rest."""
-    return nn.ModuleList(
-        nn.Sequential(ChannelNorm(one.channels).requires_grad_(False), nn.Dropout2d(FEATURE_DROPOUT)) for one in maps
-    )
 
 
 def _branch(width: int, outputs: int, bias: float) -> nn.Module:

@@ -27,6 +27,7 @@ STEP = 32  # the input's sides are multiples of the coarsest stride, so that eac
 LARGEST = 1024  # pixels a side, unless the user asks for more
 _MEASURED = 400  # images
 PASSES, MOST_VIEWS = 56, 12  # through a frozen backbone go `PASSES / sqrt(images)` views of each image
+HEAD_EFFORT = 1.5  # a head's steps alone are cheap, and it gains from more
 MANY = 2000  # images, which a small backbone is fine-tuned on sooner than the large one's maps are cached
 
 
@@ -85,7 +86,7 @@ def starting_recipe(
     """
     count, scratch = len(dataset.samples), options.transfer == "none"
     frozen = options.transfer == "head" or (is_large(model) and not options.transfer)
-    usual = min(max(round(effort / math.sqrt(count)), 10), 300) * (3 if scratch else 1)
+    usual = min(max(round(effort * (HEAD_EFFORT if frozen else 1) / math.sqrt(count)), 10), 300) * (3 if scratch else 1)
     epochs = options.epochs or usual
     recipe = Recipe(
         model=model,
@@ -104,14 +105,13 @@ def starting_recipe(
         ema=0.15,
         augmentation=augmentation,
         validation=min(0.2, max(0.1, 10 / count)),
-        # The best of many scores on a few images is mostly the luckiest.
-        validate_every=1 if options.minutes is not None else math.ceil(epochs / (4 if count < 200 else 8)),
+        validate_every=1 if options.minutes is not None else math.ceil(epochs / (4 if count < 200 or frozen else 8)),
         reasons={"epochs": f"for {counted(count, 'image')}", "transfer": "edges and textures are learned already"},
     )
     if frozen:
-        views = min(max(round(PASSES / math.sqrt(count)), 1), MOST_VIEWS)
         recipe = recipe.but("fine-tuning this network would take many times as long", transfer="head")
-        recipe = replace(recipe, views=views)
+        views = min(max(round(PASSES / math.sqrt(count)), 1), MOST_VIEWS)
+        recipe = replace(recipe, views=views, lr=6e-3, backbone_lr=0.1)
     # Dense layers on a flattened map have a wide input, on which the usual rate takes too long a step.
     return replace(recipe, lr=5e-4) if recipe.loss == "squared" and not scratch else recipe
 
