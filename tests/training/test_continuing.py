@@ -195,7 +195,8 @@ def test_a_folder_of_format_1_goes_on_with_a_name_changed(task, shapes, tmp_path
     assert bool(findings(model, "seen")) == (not (old.path / folder.SEEN).exists())
 
 
-def test_an_epoch_repeats_the_images_of_a_new_class(tmp_path, monkeypatch):
+@pytest.mark.parametrize("transfer", [None, "head"])
+def test_an_epoch_repeats_the_images_of_a_new_class(transfer, tmp_path, monkeypatch):
     monkeypatch.setattr(drawn, "IMAGES", {"train": 24})
     drawn.write_shapes(tmp_path / "data", lambda rng: 1, radii=(9, 20))
     labels = json.loads((file := tmp_path / "data" / "train" / "labels.json").read_text())
@@ -205,8 +206,9 @@ def test_an_epoch_repeats_the_images_of_a_new_class(tmp_path, monkeypatch):
     file.write_text(json.dumps(labels))
     shown, original = [], Trainer.step
     monkeypatch.setattr(Trainer, "step", lambda *given: shown.extend(given[1].targets["classes"]) or original(*given))
-    model = train(tmp_path / "data", tmp_path / "run", from_=FORMAT_1 / "detect", epochs=1, val=0, augment=False)
-    assert len(shown) == 28 and sum(model.config.names.index("star") in one for one in shown) == 6
+    options = {"from_": FORMAT_1 / "detect", "transfer": transfer, "epochs": 2, "val": 0, "augment": False}
+    model = train(tmp_path / "data", tmp_path / "run", **options)
+    assert len(shown) == 2 * 28 and sum(model.config.names.index("star") in one for one in shown) == 2 * 6
     assert history(model)[0].training_images == history(model)[0].evaluations[0].images == 24
 
 

@@ -7,10 +7,14 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import msgspec
+import numpy as np
 
+from convolva.data.store import Store
 from convolva.errors import InputError
 from convolva.inference.backend import Backend
 from convolva.model import Model, folder
+from convolva.model.seen import digests
+from convolva.model.stored_features import StoredFeatures
 from convolva.tasks.choices import is_large
 from convolva.tasks.config import Config
 from convolva.tasks.options import Options, flag
@@ -76,6 +80,10 @@ class Origin:
     def loss(self) -> str | None:
         """Where the head depends on it."""
         return self.config.settings.get("loss")
+
+    def features_of(self, store: Store) -> dict[int, np.ndarray]:
+        """By place in the store, those that its backbone has computed before."""
+        return StoredFeatures.from_bytes(self.features).of(digests(store, range(len(store)))) if self.features else {}
 
     def lacks(self, names: Iterable[str]) -> list[str]:
         return [name for name in names if name not in self.config.names]

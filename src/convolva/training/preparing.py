@@ -20,8 +20,6 @@ from convolva.data.splits import with_validation
 from convolva.data.statistics import statistics_of
 from convolva.data.store import Store
 from convolva.errors import InputError
-from convolva.model.seen import digests
-from convolva.model.stored_features import StoredFeatures
 from convolva.tasks.options import Options
 from convolva.tasks.recipe import Recipe
 from convolva.tasks.thresholds import require_classes
@@ -93,7 +91,7 @@ def _require_scoring(setup: Setup, options: Options) -> None:
 
 def _describe_origin(origin: Origin, names: tuple[str, ...]) -> str:
     new = origin.lacks(names)
-    return f"  {'from':<10} {origin.title}" + (f", which is new to {some_of(new, 12)}" if new else "")
+    return f"  {'from':<10} {origin.title}" + (f", adding {some_of(new, 12)}" if new else "")
 
 
 def _dropped(origin: Origin, names: tuple[str, ...]) -> list[Finding]:
@@ -133,13 +131,8 @@ def _first_setup(dataset: Dataset, builder: Builder, recipe: Recipe, run: Traini
     origin = run.start.origin
 
     def describe(store: Store) -> np.ndarray:
-        everything = np.arange(len(store))
-        at_hand = (
-            StoredFeatures.from_bytes(origin.features).of(digests(store, everything))
-            if origin and origin.features
-            else {}
-        )
-        vectors = feature_vectors(network.embedding(), config, store, everything, run, at_hand)
+        at_hand = origin.features_of(store) if origin else {}
+        vectors = feature_vectors(network.embedding(), config, store, np.arange(len(store)), run, at_hand)
         features.update(enumerate(vectors))
         return vectors
 

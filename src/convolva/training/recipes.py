@@ -77,9 +77,8 @@ def _continued(
     """What the task would do with the old model's network, in a fraction of the time."""
     config, why = origin.config, f"as in {origin.title}"
     transfer = options.transfer or origin.transfer(longer=bool(options.epochs or options.minutes))
-    model = (
-        None if config.network == learner.small_backbone else config.network
-    )  # tasks are warier of one that is named
+    # Tasks are warier of a network that the user names than of their own.
+    model = None if config.network == learner.small_backbone else config.network
     size = config.shape[1:]
     recipe = propose(replace(options, model=model, transfer=transfer, size=options.size or max(size), loss=origin.loss))
     if not options.size:
