@@ -1,4 +1,4 @@
-"""A drawn reaching task, as a fixed camera sees it from the side. Its keypoints are on separate things, and often hidden.
+"""A drawn reaching task before a fixed side camera. Its keypoints are on separate things, and often hidden.
 
 python benchmarks/side_view.py FOLDER
 """

@@ -15,6 +15,7 @@ import pytest
 from command_line import run
 from drawn_classes import QUICK, TINY_NETWORK, weights_of, write_classes
 from drawn_files import on_scale, scene, tiff, write
+from interruptions import Killed, kill, train_until
 from label_writers import labelme, labelme_shape
 from safetensors.torch import load_file, save_file
 from spatial_cases import NETWORK
@@ -25,37 +26,14 @@ from convolva.errors import InputError
 from convolva.tasks.classify import recipes
 from convolva.training import loop
 from convolva.training.checkpoint import Checkpoint
-from convolva.training.trainer import Trainer
 
 STEPS = 5  # in an epoch of the drawn shapes
 OPTIONS = QUICK | {"dropout": 0.3}
 
 
-class Killed(BaseException):
-    pass
-
-
-def kill():
-    raise Killed
-
-
 @pytest.fixture(autouse=True)
 def checkpoint_every_epoch(monkeypatch):
     monkeypatch.setattr(loop, "CHECKPOINT_COST", 1e9)
-
-
-def train_until(step, event, *arguments, **options):
-    """Train, and call `event` just before the given step of this call."""
-    original, steps = Trainer.step, iter(range(1000))
-
-    def stepping(*inputs):
-        if next(steps) == step:
-            event()
-        return original(*inputs)
-
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Trainer, "step", stepping)
-        convolva.train(*arguments, **options)
 
 
 def figures(folder):

@@ -134,8 +134,8 @@ def weights_record(file: Path) -> Weights | None:
         config, _ = read(file.parent)
     except InputError:  # other libraries' folders have files of these names too
         return None
-    mean, std = (values * (3 // len(values)) for values in (config.mean, config.std))  # a grey model's, for each colour
-    return Weights(config.network, file.name, file=file, keys="convolva", interpolation="bilinear", mean=mean, std=std)
+    record = Weights(config.network, file.name, file=file, keys="convolva", interpolation="bilinear")
+    return record.normalised(config.mean, config.std)
 
 
 def write(folder: Path, config: Config, weights: bytes, others: Mapping[str, bytes]) -> None:

@@ -134,7 +134,7 @@ class Model:
                 tensors = verified(weights)
             except ValueError as error:
                 raise InputError(f"{file} is damaged: {error}. {cure}") from error
-            network = tasks.named(config.task).learner.build(config)
+            network = tasks.named(config.task).learner.outline(config)
             try:
                 network.load_state_dict(tensors, assign=True)
             except RuntimeError as error:

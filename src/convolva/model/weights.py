@@ -1,4 +1,4 @@
-"""A model's weights as a safetensors file that carries its own checksum.
+"""A model's weights as a safetensors file that carries its own checksum and normalisation.
 
 The checksum is in the file, not in `config.json`, so that weights which were changed on purpose and saved again load.
 """
@@ -7,15 +7,25 @@ from __future__ import annotations
 
 import hashlib
 import json
+from collections.abc import Mapping, Sequence
 
 import safetensors.torch
 from torch import Tensor
 
-_CHECKSUM = "tensors_sha256"
+from convolva.tasks.config import Config
+
+_KEY = "convolva"  # one entry of the metadata, because several would be written in another order each time
 
 
-def with_checksum(weights: bytes) -> bytes:
-    return safetensors.torch.save(safetensors.torch.load(weights), {_CHECKSUM: _checksum(weights)})
+def sealed(weights: bytes, config: Config) -> bytes:
+    seal = {"tensors_sha256": _checksum(weights), "mean": config.mean, "std": config.std}
+    return safetensors.torch.save(safetensors.torch.load(weights), {_KEY: json.dumps(seal)})
+
+
+def normalisation(metadata: Mapping[str, str] | None) -> tuple[Sequence[float], Sequence[float]] | None:
+    """The mean and the standard deviation that a file with this metadata expects, if it says."""
+    seal = json.loads((metadata or {}).get(_KEY, "{}"))
+    return (seal["mean"], seal["std"]) if "mean" in seal else None
 
 
 def verified(weights: bytes) -> dict[str, Tensor]:
@@ -25,8 +35,8 @@ def verified(weights: bytes) -> dict[str, Tensor]:
     except safetensors.SafetensorError as error:
         raise ValueError("it is cut short, or is not a safetensors file") from error
     metadata = json.loads(weights[8 : _tensors_start(weights)]).get("__metadata__") or {}
-    if _CHECKSUM in metadata:
-        if metadata[_CHECKSUM] != _checksum(weights):
+    if _KEY in metadata:
+        if json.loads(metadata[_KEY]).get("tensors_sha256") != _checksum(weights):
             raise ValueError("its checksum does not match")
     elif any(tensor.isnan().any() for tensor in tensors.values()):
         raise ValueError("it holds NaN")

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 
@@ -22,6 +23,10 @@ class Weights:
     interpolation: str = "bicubic"
     mean: tuple[float, ...] = (0.485, 0.456, 0.406)
     std: tuple[float, ...] = (0.229, 0.224, 0.225)
+
+    def normalised(self, mean: Sequence[float], std: Sequence[float]) -> Weights:
+        """A grey model's values hold for each colour."""
+        return replace(self, mean=tuple(mean) * (3 // len(mean)), std=tuple(std) * (3 // len(std)))
 
     @property
     def provenance(self) -> dict[str, str]:

@@ -30,7 +30,7 @@ class Question:
     answers: tuple[Any, ...]  # the cautious one first. Each has to beat the one before it, or the rest are not tried.
     field: str  # of the recipe, which gets the outcome as its reason
     words: Callable[[Recipe], str]  # for an answer
-    margin: float  # the share of the error that an answer must save, to be worth the time that it costs
+    margin: float  # what an answer must save to be worth its time, as a share of the error of always the mean
 
 
 @dataclass(frozen=True)
@@ -60,13 +60,13 @@ def backbone(small: str, options: Options, choices: Choices) -> str:
     return options.model or (LARGE_BACKBONE if choices.large and open_to_trial else small)
 
 
-SIZE = Question("enlargement", (1.0, 1.4, 2.0, 2.8), "size", lambda one: f"{one.size[1]}x{one.size[0]}", margin=0.1)
-# The small backbone is going to be fine-tuned, which gains about this much.
-BACKBONE = Question("large", (False, True), "model", lambda one: one.model, margin=0.15)
+SIZE = Question("enlargement", (1.0, 1.4, 2.0, 2.8), "size", lambda one: f"{one.size[1]}x{one.size[0]}", margin=0.04)
+# The small backbone is going to be fine-tuned, which makes up for a small lead.
+BACKBONE = Question("large", (False, True), "model", lambda one: one.model, margin=0.08)
 DEPTH = Question(
     "deepest",
     (False, True),
     "transfer",
     lambda one: "the pretrained last stage" if one.transfer == "head" else "the stage before the last",
-    margin=0.15,
+    margin=0.08,
 )

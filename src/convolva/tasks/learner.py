@@ -135,3 +135,9 @@ class Learner(TaskPart[Settings], ABC):
         channels, height, width = config.shape
         backbone = nets.create(config.network, len(config.names), channels, (height, width), weights=weights)
         return TaskNetwork(backbone.stages, cls.head(config, cls.settings_of(config), backbone))
+
+    @classmethod
+    def outline(cls, config: Config) -> TaskNetwork:
+        """To be filled by `load_state_dict(state, assign=True)`, so no time goes into the backbone's random weights."""
+        backbone = nets.outline(config.network, len(config.names), config.shape[0], config.shape[1:])
+        return TaskNetwork(backbone.stages, cls.head(config, cls.settings_of(config), backbone))

@@ -20,6 +20,7 @@ from convolva.data.store import Store, decode
 from convolva.errors import InputError
 from convolva.host.console import note
 from convolva.model import Model, folder
+from convolva.model.weights import normalisation
 from convolva.nets.files import Unavailable
 from convolva.tasks.choices import Choices
 from convolva.tasks.config import Config
@@ -124,28 +125,31 @@ def _starting_weights(network: str, run: TrainingRun) -> nets.Weights:
     """A run keeps the normalisation that it began with: the checkpoint's, or the network's usual one."""
     weights = nets.weights_for(network, run.options.weights)
     if run.start.progress:
-        mean, std = run.start.normalisation or (weights.mean, weights.std)
-        return replace(weights, mean=tuple(mean), std=tuple(std))
+        return weights.normalised(*run.start.normalisation or (weights.mean, weights.std))
     if not weights.file:
         return weights
-    record, head = folder.weights_record(weights.file), _head_layers(weights.file)
+    record, (head, own) = folder.weights_record(weights.file), _glance(weights.file)
     if head & {"pyramid", "where"}:
         raise InputError(
             f"{weights.file} holds a whole model that finds boxes or keypoints, and --weights takes a classifier's. "
             f"To go on from that model, give its folder: --from {weights.file.parent if record else 'MODEL'}."
         )
+    if own and not record:
+        return weights.normalised(*own)
     if "dense" in head and not record and run.show:
         note(
-            f"{weights.file} is away from its {folder.CONFIG}, so it is taken to expect ImageNet's normalisation. "
+            f"{weights.file} is of release 0.1.0 and away from its {folder.CONFIG}, so "
+            " it is taken to expect ImageNet's normalisation. "
             "That is wrong for a model that was trained from scratch: give its folder to --from."
         )
     return record or weights
 
 
-def _head_layers(file: Path) -> set[str]:
-    """The names within `head` in a safetensors file, which tell a model of ours. Loading explains any other file."""
+def _glance(file: Path) -> tuple[set[str], tuple[Sequence[float], Sequence[float]] | None]:
+    """What tells a model of ours: the names within `head`, and its normalisation. Loading explains any other file."""
     try:
         with safetensors.safe_open(file, "pt") as tensors:
-            return {key.split(".")[1] for key in list(tensors.keys()) if key.startswith("head.")}
-    except (OSError, safetensors.SafetensorError):
-        return set()
+            head = {key.split(".")[1] for key in list(tensors.keys()) if key.startswith("head.")}
+            return head, normalisation(tensors.metadata())
+    except (OSError, ValueError, safetensors.SafetensorError):
+        return set(), None

@@ -27,6 +27,7 @@ from convolva.training.setup import Setup
 from convolva.training.trainer import Trainer
 from convolva.training.validator import Validator
 
+HEAD_VIEWS = 2  # of each image, for a head that fine-tuning will follow
 CACHE_LIMIT = 8 << 30  # bytes of frozen stages' output, beyond which they are run again at every step
 
 
@@ -50,7 +51,7 @@ def descend(
     require_step(setup.network, setup.config, recipe, len(images.train) // (steps * run.group.size), run.backend)
     epochs = run.options.epochs if minutes else recipe.epochs
     run.say(describe_training(recipe, epochs, minutes))
-    if recipe.head_epochs and recipe.transfer in ("partial", "full") and not run.start.progress:
+    if recipe.head_epochs > HEAD_VIEWS and not run.start.progress:
         _fit_head(setup, run)
     trainer, loader, validator = _equip(setup, epochs, run)
     searched = len(images.train) if first is None and setup.probe_site else 0
@@ -74,7 +75,7 @@ def descend(
 
 def _fit_head(setup: Setup, run: TrainingRun) -> None:
     """So that fine-tuning does not begin with a random head's gradients. It is too short to be worth a checkpoint."""
-    recipe = replace(setup.recipe, transfer="head", epochs=setup.recipe.head_epochs, ema=0.0)
+    recipe = replace(setup.recipe, transfer="head", epochs=setup.recipe.head_epochs, ema=0.0, views=HEAD_VIEWS)
     alone, aside = replace(setup.following(recipe), images=replace(setup.images, val=setup.images.val[:0])), run.aside()
     trainer, loader, validator = _equip(alone, recipe.epochs, aside, validates=False)
     Loop(trainer, loader, validator, Budget(recipe.epochs, None, 0), aside, aside.start).finish()

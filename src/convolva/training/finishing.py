@@ -20,7 +20,7 @@ from convolva.model import Model, folder
 from convolva.model.seen import Seen, digests
 from convolva.model.stored_features import StoredFeatures
 from convolva.model.validation import StoredValidation
-from convolva.model.weights import with_checksum
+from convolva.model.weights import sealed
 from convolva.report.evidence import Evidence
 from convolva.report.page import write_report
 from convolva.report.run_record import RunRecord, as_csv
@@ -41,7 +41,7 @@ def finish(fitted: Fitted, run: TrainingRun) -> Model:
     setup, descent, images = fitted.setup, fitted.descent, fitted.setup.images
     assert descent.best
     config = _calibrated(fitted, run.options.recall or {})
-    weights = with_checksum(checkpoint.to_bytes(setup.network.state_dict()))
+    weights = sealed(checkpoint.to_bytes(setup.network.state_dict()), config)
     model = Model.from_weights(config, weights, run.backend, run.out)
     model.familiarity = fit_familiarity(setup, model, descent.features if fitted.features is None else fitted.features)
     flattering = (fitted.out_of_fold or images).flattering

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from convolva import nets, tasks
+from convolva import tasks
 from convolva.errors import InputError
 from convolva.model import Model
 from convolva.tasks.config import Config
@@ -45,8 +45,7 @@ def grafted(old: Model, config: Config) -> TaskNetwork:
 
 def _rows_for_a_name(config: Config, network: TaskNetwork) -> dict[str, int]:
     """By the key of each tensor that has such rows, how many a head with one name more would add."""
-    learner, wider = tasks.named(config.task).learner, replace(config, names=(*config.names, ""))
-    backbone = nets.outline(config.network, len(wider.names), config.shape[0], config.shape[1:])
-    more = learner.head(wider, learner.settings_of(wider), backbone).state_dict(prefix="head.")
+    wider = tasks.named(config.task).learner.outline(replace(config, names=(*config.names, "")))
+    more = wider.head.state_dict(prefix="head.")
     ours = network.state_dict()
     return {key: len(tensor) - len(ours[key]) for key, tensor in more.items() if tensor.shape != ours[key].shape}

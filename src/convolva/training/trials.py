@@ -80,12 +80,11 @@ def _decide(question: Question, candidates: Iterator[_Candidate], trials: _Trial
         except (Unavailable, Shortage) as error:
             lack = "memory" if isinstance(error, Shortage) else "its weights, which could not be downloaded"
             return held, why or f"{new} was not tried, for lack of {lack}"
-        gain = 1 - after.sum() / max(before.sum(), 1e-12)
-        if not (gain >= question.margin and _clearly_lower(after, before, trials.groups)):
+        if not (np.mean(before - after) >= question.margin and _clearly_lower(after, before, trials.groups)):
             return held, why or f"{new} was not clearly better in a trial"
         if not trials.fits_the_time(challenger.recipe):
             return held, why or f"{new} would take too much of --minutes"
-        held, why = challenger, f"in a trial, {new} erred {gain:.0%} less than {old}"
+        held, why = challenger, f"in a trial, {new} erred {1 - after.sum() / before.sum():.0%} less than {old}"
     return (held, why) if why else None
 
 
@@ -119,9 +118,9 @@ class _Trials:
         self._predictions: dict[object, np.ndarray] = {}
 
     def errors(self, candidate: _Candidate) -> np.ndarray:
-        """The mean squared error on each image."""
+        """The mean squared error on each image, as a share of that of always the mean."""
         predicted, values = self._answers(candidate)
-        return np.square(predicted - values).sum(-1).mean(-1)
+        return np.square(predicted - values).sum(-1).mean(-1) / (values.var((0, 1)).sum() + 1e-12)
 
     def is_solved(self, candidate: _Candidate) -> bool:
         return self._first.learner.solves_trial(*self._answers(candidate))

@@ -112,6 +112,8 @@ def starting_recipe(
         recipe = recipe.but("fine-tuning this network would take many times as long", transfer="head")
         views = min(max(round(PASSES / math.sqrt(count)), 1), MOST_VIEWS)
         recipe = replace(recipe, views=views, lr=6e-3, backbone_lr=0.1)
+    elif not scratch:
+        recipe = replace(recipe, head_epochs=epochs // 4)
     # Dense layers on a flattened map have a wide input, on which the usual rate takes too long a step.
     return replace(recipe, lr=5e-4) if recipe.loss == "squared" and not scratch else recipe
 
