@@ -13,6 +13,7 @@ import torchvision
 from kernel_checks import Function
 from random_modules import CHANNELS, TAMPERING, differences, disagreement, observe, stock, tampered
 from torch import nn
+from torchvision.models import convnext
 
 from convolva import accelerate, nets
 from convolva.engine import runner
@@ -60,6 +61,7 @@ def test_random_stock_networks_that_are_tampered_with(seed):
         lambda: nets.create("lenet", classes=4, channels=3, size=32),
         lambda: nets.create("mobilenet_v2", classes=4, size=32),
         lambda: torchvision.models.googlenet(init_weights=False, aux_logits=False),
+        lambda: convnext.ConvNeXt([convnext.CNBlockConfig(16, None, 2)], stochastic_depth_prob=0.5, num_classes=4),
     ],
 )
 @torch.no_grad()
@@ -85,6 +87,15 @@ def test_state_behind_a_borrowed_method_or_a_partial(x):
         skips_python(partial(fast := accelerate(module), x))
         settings["negative_slope"] = 0.5
         torch.testing.assert_close(fast(x), module(x))
+
+
+@torch.no_grad()
+def test_state_behind_a_builtin_method(x):
+    module, substitutes = nn.Sequential(nn.Conv2d(CHANNELS, 4, 1), nn.ReLU()), {}
+    module.register_forward_pre_hook(substitutes.get)
+    skips_python(partial(fast := accelerate(module), x))
+    substitutes[module] = -x
+    torch.testing.assert_close(fast(x), module(x))
 
 
 @torch.no_grad()

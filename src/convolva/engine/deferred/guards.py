@@ -23,7 +23,7 @@ Codes = dict[CodeType, dict[str, Any]]  # each with its globals
 
 _PACKAGES = "torch", "torchvision", "convolva", "math", "warnings"  # not `random`, `time` or NumPy
 _CONTAINERS = tuple, list, set, dict, OrderedDict
-_STATELESS = BuiltinFunctionType, GetSetDescriptorType, MethodDescriptorType, property, staticmethod, classmethod
+_STATELESS = GetSetDescriptorType, MethodDescriptorType, property, staticmethod, classmethod
 _HEAP_TYPE = 1 << 9  # among the flags of a class that can be patched
 
 
@@ -71,7 +71,8 @@ class Guards:
             require(is_plain(value) and not value.is_nested)
             self.tensors.append(value)
         elif kind in _CONTAINERS:
-            self._containers.append(value)
+            if kind is not tuple:
+                self._containers.append(value)
             for item in list(value.values() if isinstance(value, dict) else value):
                 self._follow(item)
         elif isinstance(value, nn.Module):
@@ -90,6 +91,8 @@ class Guards:
                 self._attributes += [(cell, "cell_contents") for cell in cells]
                 for cell in cells:
                     self._follow(cell.cell_contents)
+        elif kind is BuiltinFunctionType:  # not the method of a list, say, or of a random generator
+            require(value.__module__ or value.__self__ is None)
         else:
             require(kind in _STATELESS)
 
@@ -111,3 +114,10 @@ class Guards:
                 elif all(vars(value) is not known for known in spaces):
                     require(value.__name__.partition(".")[0] in _PACKAGES)
                     spaces.append(vars(value))
+                    if type(value) is not ModuleType:  # it computes attributes, and a new entry would hide one
+                        self._follow_new_entries(value)
+
+    def _follow_new_entries(self, module: ModuleType) -> None:
+        if id(module) not in self._seen:
+            self._seen[id(module)] = module
+            self._containers.append(vars(module))

@@ -24,7 +24,8 @@ from convolva.engine.deferred.session import Observer, Session
 from convolva.graph.recorder import Unmatched, require
 from convolva.graph.torch_internals import LAYER_MODULES, ThreadState, is_plain, no_function_modes, without_memory
 
-_TRUSTED = *LAYER_MODULES, "torchvision.models.", "torchvision.ops.", "convolva.nets."
+_TRUSTED: tuple[str, ...] = *LAYER_MODULES, "torchvision.models.", "torchvision.ops.", "convolva.nets."
+_TRUSTED += "torch.jit._trace.is_tracing", "torchvision.utils._log_api_usage_once"  # as each of its operations begins
 _HANDLERS = handle_torch_function.__code__, Session.__torch_function__.__code__
 _PERIOD = 32  # watching is slow, so of this many calls that have no shortcut, only three are watched
 _KEPT_KINDS = 32  # of input and mode
@@ -44,7 +45,7 @@ class _Watch:
         try:
             return module(x)
         finally:
-            if self.codes:
+            if sys.getprofile() == self._event:
                 sys.setprofile(None)
 
     def give_up(self, *_: object) -> None:
@@ -60,7 +61,9 @@ class _Watch:
             names = frame.f_globals
             if code in _HANDLERS:
                 self._handler = frame
-            elif code.co_filename == names.get("__file__") and names["__name__"].startswith(_TRUSTED):
+            elif code.co_filename == names.get("__file__") and f"{names['__name__']}.{code.co_name}".startswith(
+                _TRUSTED
+            ):
                 self.codes[code] = names
             else:
                 self.give_up()
