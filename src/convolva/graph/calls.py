@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Iterable, Iterator
-from types import BuiltinFunctionType, FrameType, MethodWrapperType, SimpleNamespace
+from types import FrameType
 from typing import Any
 
 import torch
@@ -25,21 +25,6 @@ def _queries(names: str) -> frozenset[Any]:
 # What can be answered without a tensor's values, and changes nothing.
 SIZE_QUERIES = _queries(_SIZE_QUERIES)
 QUERIES = SIZE_QUERIES | _queries(_OTHER_QUERIES)
-
-
-_STOCK = {owner: {name: getattr(owner, name, None) for name in dir(owner)} for owner in (nn.functional, Tensor)}
-_STOCK_IDS = {id(function) for functions in _STOCK.values() for function in functions.values()}
-functional = SimpleNamespace(**_STOCK[nn.functional])  # to repeat a call, on which any patch has had its effect
-
-
-def unpatched(function: Any) -> Any:
-    """PyTorch names a call by what now stands in the function's place. A patch there must not run a second time."""
-    if id(function) not in _STOCK_IDS and not isinstance(function, BuiltinFunctionType | MethodWrapperType):
-        for owner, functions in _STOCK.items():
-            for name, present in list(vars(owner).items()):
-                if present is function and name in functions:
-                    return functions[name]
-    return function
 
 
 def name_of(function: Any) -> str:

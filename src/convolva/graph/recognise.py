@@ -10,6 +10,7 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from operator import methodcaller
+from types import FunctionType
 from typing import Any
 
 import torch
@@ -19,7 +20,9 @@ from torch.nn import functional
 from convolva.graph import ops
 from convolva.graph.nodes import Foreign, View
 from convolva.graph.ops.base import NativeOp
+from convolva.graph.patches import intact_test, original
 from convolva.graph.recorder import Recorder, Unmatched, require
+from convolva.graph.torch_internals import aten
 from convolva.kernels.compiler.images import Pair, Window
 from convolva.kernels.compiler.rounding import ceil_div
 from convolva.kernels.operations.activations import Activation
@@ -29,9 +32,14 @@ RULES: dict[Any, Rule] = {}
 MOVES_ONLY: set[Any] = set()  # the functions that compute nothing, and are worth recording only between kernels
 
 
+def has_rule(function: Any) -> bool:
+    """Not while anything that it calls in turn is patched, since no kernel would run the patch."""
+    return function in RULES and (function not in _INTACT or _INTACT[function]())
+
+
 def recognise(t: Recorder, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """Record a call by its rule, and return what stands for its result. Without a rule that matches, raise."""
-    require(function in RULES)
+    require(has_rule(function))
     try:
         return RULES[function](t, *args, **kwargs)
     except (TypeError, AttributeError, IndexError, ZeroDivisionError) as error:  # arguments that the rule does not know
@@ -40,9 +48,8 @@ def recognise(t: Recorder, function: Any, args: Sequence[Any], kwargs: dict[str,
 
 def _functions(names: str) -> list[Any]:
     """Every function and method of these names."""
-    return [
-        getattr(owner, name) for name in names.split() for owner in (torch, functional, Tensor) if hasattr(owner, name)
-    ]
+    found = (original(owner, name) for name in names.split() for owner in (torch, functional, Tensor))
+    return [function for function in found if function]
 
 
 def rule(names: str, in_place: str = "", moves_only: bool = False) -> Callable[[Rule], Rule]:
@@ -103,7 +110,7 @@ class _ZeroPad:
     sides: tuple[int, ...]
 
     def __call__(self, x: Tensor) -> Tensor:
-        return torch.constant_pad_nd(x, self.sides)
+        return aten.constant_pad_nd(x, self.sides)
 
 
 @rule("pad", moves_only=True)
@@ -164,7 +171,8 @@ def _batch_norm(
     return _channelwise(t, x, op, (weight, bias, running_mean, running_var), t.view(x))
 
 
-RULES[functional.batch_norm] = _batch_norm  # torch.batch_norm takes its arguments in another order
+if _function := original(functional, "batch_norm"):  # torch.batch_norm takes its arguments in another order
+    RULES[_function] = _batch_norm
 
 
 @rule("layer_norm")
@@ -394,3 +402,6 @@ def _float(t: Recorder, x: Tensor) -> Tensor:
 def _to(t: Recorder, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     require(all(not isinstance(a, Tensor) and a in (x.dtype, torch.device("cpu")) for a in (*args, *kwargs.values())))
     return x
+
+
+_INTACT = {function: intact_test(function) for function in RULES if isinstance(function, FunctionType)}

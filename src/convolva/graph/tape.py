@@ -18,7 +18,8 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from convolva.errors import InputError
 from convolva.graph import torch_internals
-from convolva.graph.calls import QUERIES, SIZE_QUERIES, name_of, substituted, tensors_in, unpatched
+from convolva.graph.calls import QUERIES, SIZE_QUERIES, name_of, substituted, tensors_in
+from convolva.graph.patches import unpatched
 from convolva.graph.torch_internals import DispatchHook, TreeSpec, storage_id, tree_flatten, tree_unflatten
 
 

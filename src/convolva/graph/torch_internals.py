@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
+from importlib import import_module
 from operator import attrgetter
 from typing import Any, NamedTuple, TypeVar
 
@@ -21,6 +22,13 @@ __all__ = ["StorageWeakRef", "TreeSpec", "tree_flatten", "tree_leaves", "tree_un
 
 _C: Any = torch._C
 Function = TypeVar("Function", bound=Callable[..., Any])
+
+# Functions
+
+aten: Any = torch.ops.aten  # to repeat a call, on which any patch has had its effect
+BUILTIN_MODULES = _C._nn, import_module("torch._VF")  # where `functional` finds what `torch` does not have
+DISPATCHERS: Any = torch._jit_internal.boolean_dispatched  # such as `max_pool2d`, with the two that each chooses from
+TENSOR_BASE, TENSOR_MODULE = _C.TensorBase, import_module("torch._tensor")  # its methods in C++, and in Python
 
 # Modules
 

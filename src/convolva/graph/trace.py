@@ -19,8 +19,9 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from convolva.graph import torch_internals
-from convolva.graph.calls import QUERIES, Caller, name_of, unpatched
+from convolva.graph.calls import QUERIES, Caller, name_of
 from convolva.graph.nodes import Foreign, Graph, Input, Use, Weight
+from convolva.graph.patches import unpatched
 from convolva.graph.recognise import recognise
 from convolva.graph.recorder import Recorder, Unmatched
 from convolva.graph.side_effects import Untraceable, unchanged

@@ -7,7 +7,6 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
-from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from convolva.engine.deferred.memo import Memo
@@ -15,19 +14,17 @@ from convolva.engine.deferred.pending import Pending
 from convolva.engine.deferred.placeholder import Placeholder
 from convolva.engine.native_call import Context
 from convolva.graph import torch_internals
-from convolva.graph.calls import QUERIES, name_of, unpatched
-from convolva.graph.recognise import MOVES_ONLY, RULES
+from convolva.graph.calls import QUERIES, name_of
+from convolva.graph.patches import unpatched
+from convolva.graph.recognise import MOVES_ONLY, has_rule
 from convolva.graph.recorder import Unmatched
 from convolva.graph.torch_internals import DispatchHook, ThreadState, no_function_modes, no_subclass_functions
 
 # Told of each call that PyTorch makes in the kernels' stead, with its arguments.
 Observer = Callable[[Any, Sequence[Any]], None]
 
-_VIEWS = MOVES_ONLY - {
-    functional.pad,
-    functional.dropout,
-    functional.dropout2d,
-}  # which write nothing and cost next to nothing
+# Those that write nothing and cost next to nothing.
+_VIEWS = {function for function in MOVES_ONLY if function.__name__ not in ("pad", "dropout", "dropout2d")}
 
 
 class Session(TorchFunctionMode):
@@ -83,9 +80,9 @@ class Session(TorchFunctionMode):
         kwargs = kwargs or {}
         if torch.compiler.is_compiling():
             return function(*args, **kwargs)
-        function = function if function in RULES else unpatched(function)
+        function = unpatched(function)
         on_placeholder = bool(args) and type(args[0]) is Placeholder
-        if function in RULES:
+        if has_rule(function):
             if on_placeholder or function not in MOVES_ONLY:
                 try:
                     return self._record(function, args, kwargs)

@@ -22,7 +22,7 @@ class Activate(NativeOp):
         return self.activation.name
 
     def replay(self, inputs: Sequence[Tensor], weights: Sequence[Tensor | None]) -> Tensor:
-        from convolva.graph.calls import functional
+        from convolva.graph.torch_internals import aten
 
         name, leak = self.activation.name, self.activation.leak
-        return functional.leaky_relu(inputs[0], leak) if name == "leaky_relu" else getattr(functional, name)(inputs[0])
+        return aten.leaky_relu(inputs[0], leak) if name == "leaky_relu" else getattr(aten, name)(inputs[0])

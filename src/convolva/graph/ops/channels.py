@@ -48,9 +48,9 @@ class Concat(CoreOp):
             gradients.give(position, part, dy.owned)
 
     def replay(self, inputs: Sequence[Tensor], weights: Sequence[Tensor | None]) -> Tensor:
-        import torch
+        from convolva.graph.torch_internals import aten
 
-        return torch.cat(list(inputs), 1)
+        return aten.cat(list(inputs), 1)
 
 
 @dataclass(frozen=True)

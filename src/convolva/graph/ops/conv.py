@@ -82,9 +82,9 @@ class Conv(FusingOp):
             convolution.data_gradient(s, dy.image, *wanted)
 
     def replay(self, inputs: Sequence[Tensor], weights: Sequence[Tensor | None]) -> Tensor:
-        from convolva.graph.calls import functional
+        from convolva.graph.torch_internals import aten
 
         window = self.window
-        padded = functional.pad(inputs[0], (window.before[1], window.after[1], window.before[0], window.after[0]))
+        padded = aten.constant_pad_nd(inputs[0], (window.before[1], window.after[1], window.before[0], window.after[0]))
         filters = cast("Tensor", weights[0]).reshape(self.channels, -1, *window.size)
-        return functional.conv2d(padded, filters, weights[1], window.stride, 0, window.dilation, self.groups)
+        return aten.conv2d(padded, filters, weights[1], window.stride, (0, 0), window.dilation, self.groups)

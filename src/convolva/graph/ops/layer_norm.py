@@ -32,7 +32,7 @@ class LayerNorm(CoreOp):
         gradients.give(0, dx, owned=True)
 
     def replay(self, inputs: Sequence[Tensor], weights: Sequence[Tensor | None]) -> Tensor:
-        from convolva.graph.calls import functional
+        from convolva.graph.torch_internals import aten
 
         x, (weight, bias) = inputs[0].movedim(1, -1), weights
-        return functional.layer_norm(x, x.shape[-1:], weight, bias, self.eps).movedim(-1, 1)
+        return aten.layer_norm(x, x.shape[-1:], weight, bias, self.eps).movedim(-1, 1)

@@ -65,10 +65,10 @@ class BatchNorm(NormOp):
         return batch_norm.backward(s, sums, affine, x, self.training, gradients.of_weight(0), gradients.of_weight(1))
 
     def replay(self, inputs: Sequence[Tensor], weights: Sequence[Tensor | None]) -> Tensor:
-        from convolva.graph.calls import functional
+        from convolva.graph.torch_internals import aten
 
         mean, variance = (None, None) if self.training else weights[2:]
-        return functional.batch_norm(inputs[0], mean, variance, weights[0], weights[1], self.training, 0.0, self.eps)
+        return aten.batch_norm(inputs[0], *weights[:2], mean, variance, self.training, 0.0, self.eps, False)
 
 
 @dataclass(frozen=True)

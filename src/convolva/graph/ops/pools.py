@@ -75,12 +75,12 @@ class Pool(_OverRanges):
         return Footprint(self.window.size[axis], self.window.stride[axis])
 
     def replay(self, inputs: Sequence[Tensor], weights: Sequence[Tensor | None]) -> Tensor:
-        from convolva.graph.calls import functional
+        from convolva.graph.torch_internals import aten
 
         geometry = self.window.size, self.window.stride, self.window.before
         if self.maximum:
-            return functional.max_pool2d(inputs[0], *geometry, ceil_mode=self.ceil_mode)
-        return functional.avg_pool2d(inputs[0], *geometry, self.ceil_mode, self.counts_padding)
+            return aten.max_pool2d(inputs[0], *geometry, ceil_mode=self.ceil_mode)
+        return aten.avg_pool2d(inputs[0], *geometry, self.ceil_mode, self.counts_padding)
 
 
 @dataclass(frozen=True)
@@ -102,10 +102,11 @@ class AdaptivePool(_OverRanges):
         return Footprint.adaptive(inputs, outputs)
 
     def replay(self, inputs: Sequence[Tensor], weights: Sequence[Tensor | None]) -> Tensor:
-        from convolva.graph.calls import functional
+        from convolva.graph.torch_internals import aten
 
-        pool = functional.adaptive_max_pool2d if self.maximum else functional.adaptive_avg_pool2d
-        return pool(inputs[0], self.size)
+        if self.maximum:
+            return aten.adaptive_max_pool2d(inputs[0], self.size)[0]
+        return aten.adaptive_avg_pool2d(inputs[0], self.size)
 
 
 @dataclass(frozen=True)
@@ -127,6 +128,6 @@ class Upsample(_OverRanges):
         return Footprint(1, inputs, outputs)
 
     def replay(self, inputs: Sequence[Tensor], weights: Sequence[Tensor | None]) -> Tensor:
-        from convolva.graph.calls import functional
+        from convolva.graph.torch_internals import aten
 
-        return functional.interpolate(inputs[0], self.size)
+        return aten.upsample_nearest2d(inputs[0], self.size)
