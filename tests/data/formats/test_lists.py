@@ -184,3 +184,24 @@ def test_boxes_are_not_taken_for_classes(tmp_path):
     lines = (f"{face} {i % 2} {i % 3} 20 20" for i, face in enumerate(FACES))
     with pytest.raises(InputError, match=r"train\.txt names the images"):
         read_dataset(written(lay_out(tmp_path, *FACES), {"train.txt": lines}))
+
+
+def test_celebas_attributes_can_be_given_from_their_own_folder(tmp_path):
+    lay_out(tmp_path / "Img/img_align_celeba", *FACES)
+    written(tmp_path, {"Anno/list_attr_celeba.txt": ["6", "Smiling Young ", *TICKS]})
+    assert read_dataset(tmp_path / "Anno/list_attr_celeba.txt").names == ("Smiling", "Young")
+
+
+@pytest.mark.parametrize("key", ["synset_words.txt", "labels.txt"])
+def test_caffes_keys_name_the_classes_and_its_test_list_has_none(tmp_path, key):
+    names, unknown = ["n01 tench, Tinca tinca", "n02 goldfish"], ["x.jpg", "y.jpg", "z.jpg"]
+    files = {"train.txt": [f"{face} {i % 2}" for i, face in enumerate(FACES)], "test.txt": [f"{x} 0" for x in unknown]}
+    dataset = read_dataset(written(lay_out(tmp_path, *FACES, *unknown), files | {key: names}))
+    assert [sample.labels for sample in dataset.samples] == [(name,) for name in names] * 3
+    assert "placeholder" in said(dataset, "format") and "3 images" in said(dataset, "unlabelled")
+
+
+def test_classes_that_are_named_after_their_images_say_so(tmp_path):
+    images = [f"{('IMG', 'DSC')[i % 2]}_{i}.jpg" for i in range(6)]
+    written(lay_out(tmp_path, *images), {"labels.txt": [f"{image} {i % 2}" for i, image in enumerate(images)]})
+    assert "0 is IMG and 1 is DSC" in said(read_dataset(tmp_path), "format")

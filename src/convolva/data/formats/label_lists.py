@@ -15,11 +15,11 @@ from convolva.data.formats.reading import read_text
 from convolva.data.formats.split_lists import in_image_sets, is_called_labels, is_called_split
 from convolva.data.formats.table import Row, Table
 from convolva.data.formats.tree import Tree
-from convolva.data.records import Dataset
+from convolva.data.records import Dataset, some_of
 
 NAME = "label list"
 
-_KEY = "classes.txt"
+_KEYS = ("classes.txt", "synset_words.txt", "synsets.txt", "labels.txt")
 
 
 def find(tree: Tree) -> list[Path]:
@@ -40,8 +40,12 @@ def find(tree: Tree) -> list[Path]:
 def read(tree: Tree, files: list[Path]) -> Dataset:
     lists = _lists(tree, files)
     collector = Collector(tree, NAME, [file for one in lists for file in one.files])
+    for one in [one for one in lists if _has_placeholders(tree, one, lists)]:
+        message = f"{one.file} gives every image {one.lines[0].words[0]}, which is taken as a placeholder, not a class"
+        collector.note("format", f"{message}. To score those images as that class, give that file", one.file)
+        lists.remove(one)
     lines = [line for one in lists if not _attributes(one) for line in one.lines]
-    names = _names(collector, files[0].with_name(_KEY), lines)
+    names = _names(collector, files[0].parent, lines)
     return label_csv.read_tables(collector, [_table(one, names) for one in lists])
 
 
@@ -49,6 +53,12 @@ def _lists(tree: Tree, files: Iterable[Path]) -> list[ImageList]:
     """Those in which most images are followed by something."""
     lists = (read_list(tree, file) for file in files)
     return [one for one in lists if one and 2 * sum(bool(line.words) for line in one.lines) > len(one.lines)]
+
+
+def _has_placeholders(tree: Tree, one: ImageList, lists: Sequence[ImageList]) -> bool:
+    """Caffe needs a number on every line, so the list of a test split whose labels are withheld has 0 throughout."""
+    alike = len(one.lines) > 2 and {line.words for line in one.lines} in ({("0",)}, {("-1",)})
+    return alike and len(lists) > 1 and tree.split_of(one.file) == "test"
 
 
 def _attributes(one: ImageList) -> tuple[str, ...]:
@@ -80,12 +90,14 @@ def _repeat_folders(lines: Sequence[Line]) -> bool:
     return all(name in parts for name, parts in own.items()) or all(name.isdecimal() and own[name] for name in own)
 
 
-def _names(collector: Collector, key: Path, lines: Sequence[Line]) -> dict[str, str]:
-    """Of classes that go by number: from the key, or else from how the names of their images begin."""
+def _names(collector: Collector, folder: Path, lines: Sequence[Line]) -> dict[str, str]:
+    """Of classes that go by number: from a key in the folder, or else from how the names of their images begin."""
     numbers = {_class_of(line.words) for line in lines} - {""}
     if not numbers or not all(map(str.isdecimal, numbers)):
         return {}
-    if key.is_file():
+    for key in (folder / name for name in _KEYS):
+        if not key.is_file() or (is_called_labels(key) and read_list(collector.tree, key)):
+            continue
         listed = names_in(read_text(key))
         first = 0 if "0" in numbers else 1 if str(len(listed)) in numbers else None  # or it could be either
         names = read_key(key) or ({} if first is None else {str(n): name for n, name in enumerate(listed, first)})
@@ -95,7 +107,11 @@ def _names(collector: Collector, key: Path, lines: Sequence[Line]) -> dict[str, 
     starts = {
         (_class_of(line.words), re.sub(r"[\W_]*\d*$", "", Path(line.written).stem)) for line in lines if line.words
     }
-    return dict(starts) if len(starts) == len(numbers) == len({start for _, start in starts if start}) else {}
+    if not len(starts) == len(numbers) == len({start for _, start in starts if start}):
+        return {}
+    pairs = some_of([f"{number} is {start}" for number, start in sorted(starts)])
+    collector.note("format", f"the classes have only numbers, and are named as their images' names begin: {pairs}")
+    return dict(starts)
 
 
 def _table(one: ImageList, names: dict[str, str]) -> Table:

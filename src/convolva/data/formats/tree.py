@@ -24,7 +24,9 @@ MAX_FILES = 5_000_000
 Parsed = TypeVar("Parsed")
 
 # A folder so named holds only labels, and their images are somewhere beside it.
-_LABEL_FOLDER = re.compile(r"(annot\w*|ann|anns|labels?|meta\w*|csvs?|xmls?|splits?|main|imagesets)", re.IGNORECASE)
+_LABEL_FOLDER = re.compile(
+    r"(annot\w*|ann|annos?|anns|labels?|meta\w*|csvs?|xmls?|splits?|main|imagesets)", re.IGNORECASE
+)
 UPLOAD_PREFIX = re.compile(r"\b[0-9a-f]{8}(-|__)")  # Label Studio's
 MASK_HINT = re.compile(r"mask|annot|ground.?truth|trimap|gtfine|label(s|ids)|segment|(?<![a-z])(gt|segs?)(?![a-z])")
 _MANY = 16  # namesakes, of which only the nearest are then compared
