@@ -164,9 +164,11 @@ def test_features_keep_second_shots_on_one_side(tmp_path):
     rng, paths = np.random.default_rng(0), saved(tmp_path, [scene(seed, 96, 96) for seed in range(60)])
     features = rng.normal(size=(20, 64)).repeat(3, 0) + rng.normal(0, 0.3, (60, 64))
     paths.insert(0, tmp_path / "missing.jpg")  # rows are places in the store
-    drawn = prepare(dataset(paths), SMALL, 0.2, describe=lambda store: features)
+    assert not len(prepare(dataset(paths), Resize(64, 64), describe=lambda store: features).relations.similar)
+    resize = Resize(96, 96)
+    drawn = prepare(dataset(paths), resize, 0.2, describe=lambda store: features)
     assert len(drawn.val) == 12 and len(set(drawn.val // 3)) == 4
-    given = prepare(dataset(paths, splits=["train"] * 47 + ["test"] * 14), SMALL, 0, describe=lambda store: features)
+    given = prepare(dataset(paths, splits=["train"] * 47 + ["test"] * 14), resize, 0, describe=lambda store: features)
     assert given.flattering.tolist() == [46, 47]
 
 

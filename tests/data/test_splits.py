@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from convolva.data import stratify
 from convolva.data.formats import read_dataset
 from convolva.data.prepare import prepare, prepare_scoring
-from convolva.data.records import Sample
+from convolva.data.records import Instance, Keypoint, Sample
 from convolva.data.resize import Resize
 from convolva.data.splits import assign_splits, with_validation
 from convolva.errors import InputError
@@ -197,3 +197,21 @@ def test_what_looks_like_an_edit_stays_in_the_score_and_is_no_duplicate_under_an
     for result in (prepared, scoring):
         assert said(result, "leak").count("edits of one image") == 2 and not said(result, "conflict")
         assert "1.png" in said(result, "similar-images")
+
+
+def test_each_keypoint_keeps_a_training_image_in_which_it_is_visible():
+    def posed(row):
+        points = Keypoint("nose", 1, 1), Keypoint("tongue", 2, 2, visible=row == 3)
+        return Sample(f"{row}.jpg", Path(f"{row}.jpg"), instances=(Instance(points=points),))
+
+    samples = list(map(posed, range(10)))
+    drawn = [assign_splits(samples, alone(samples), 0.4, seed=seed).val for seed in range(12)]
+    assert all(len(val) == 4 and 3 not in val for val in drawn)
+    for seed in range(12):
+        before = assign_splits(samples, alone(samples), 0.4, seed=seed, as_in_format_1=True)
+        assert before.val.tolist() == assign_splits(labelled([""] * 10), alone(samples), 0.4, seed=seed).val.tolist()
+
+
+def test_one_file_in_two_splits_is_named_once():
+    samples = labelled("aba", ["0.jpg", "1.jpg", "0.jpg"], ["train", "train", "test"])
+    assert said(assign_splits(samples, np.array([0, 1, 0]), 0), "leak").count("0.jpg is in the training and test") == 1

@@ -69,7 +69,7 @@ def prepare(
     if describe:
         similar = _with_second_shots(store, describe(store), Relations(duplicates, duplicates, similar))
     if as_in_format_1:
-        settled = assign_splits(store.samples, unedited, val, group, seed).to_text(len(store))
+        settled = assign_splits(store.samples, unedited, val, group, seed, as_in_format_1=True).to_text(len(store))
     elif settled and len(settled) != len(store):  # other images, for which the checkpoint is going to be refused
         settled = None
     splits = assign_splits(store.samples, duplicates, val, group, seed, similar, settled, unedited)
@@ -143,10 +143,13 @@ def _relatives(store: Store, unedited: np.ndarray) -> tuple[np.ndarray, np.ndarr
 
 
 def _with_second_shots(store: Store, features: np.ndarray, known: Relations) -> np.ndarray:
-    """The pairs that features add come last, so a split gives them up first. Tiny images are all too much alike."""
+    """The pairs that features add come last, so a split gives them up first.
+
+    Tiny images are all too much alike, and so are larger ones at a tiny input.
+    """
     firsts = (known.duplicates == np.arange(len(store))) & (store.fingerprints.sizes.min(1) > TINY)
     rows = np.flatnonzero(firsts)
-    if len(rows) < 2:
+    if len(rows) < 2 or max(store.resize.shape[:2]) <= TINY:
         return known.similar
     with threadpool_limits(1, "blas"):
         pairs = find_second_shots(features[rows], [one.labels for one in store.samples_at(rows)], known.groups()[rows])

@@ -86,6 +86,7 @@ def assign_splits(
     similar: np.ndarray = NO_PAIRS,
     settled: str | None = None,
     unedited: np.ndarray | None = None,
+    as_in_format_1: bool = False,
 ) -> Splits:
     """Honour the given splits, less what leaks across them, and draw a validation split if none is left.
 
@@ -118,6 +119,8 @@ def assign_splits(
         findings = [one for one in findings if one.kind != "leak" or unscored.intersection(one.files)]
     elif not own_validation and val != 0:
         training = [samples[index] for index in train.tolist()]
+        if as_in_format_1:  # which could draw a keypoint's last image
+            training = [replace(one, instances=tuple(replace(i, points=()) for i in one.instances)) for one in training]
         sides[train[draw_validation(training, together[train], within, val or VALIDATION_FRACTION, seed)]] = _VAL
     if len(alike := within[within[:, 0] != within[:, 1]]) and not own_validation:
         names = tuple(samples[index].name for index in train[np.unique(alike)])
@@ -172,10 +175,9 @@ def find_leaks(
     for members in members_of(together, np.isin(together, together[leaked])):
         members.sort(key=lambda index: rank[index])
         splits = " and ".join(SPLIT_WORDS[order[place]] for place in np.unique(rank[members]))
-        message = (
-            f"{samples[members[0]].name} and {samples[members[-1]].name} are {relation}, in the {splits} splits; "
-            f"the score leaves out {counted(int(leaked[members].sum()), 'image')}"
-        )
+        first, last = samples[members[0]].name, samples[members[-1]].name
+        which = f"{first} is" if first == last else f"{first} and {last} are {relation},"
+        message = f"{which} in the {splits} splits; the score leaves out {counted(int(leaked[members].sum()), 'image')}"
         findings.append(Finding("leak", message, tuple(samples[index].name for index in members)))
     return leaked, findings
 

@@ -86,6 +86,10 @@ def _content(samples: Sequence[Sample]) -> Counter[str]:
     return Counter(name for sample in samples for name in set(sample.classes) or [""])
 
 
+def _keypoints(samples: Sequence[Sample]) -> Counter[str]:
+    return Counter(point.name for sample in samples for point in sample.subject.points if point.visible)
+
+
 def _grouped(
     samples: Sequence[Sample], together: np.ndarray, similar: np.ndarray, largest: Mapping[str, float]
 ) -> np.ndarray:
@@ -107,6 +111,8 @@ def _grouped(
 def _draw(samples: Sequence[Sample], together: np.ndarray, fraction: float, seed: int) -> np.ndarray:
     """Choose whole groups for validation, so that each class comes near its share and keeps a training image.
 
+    Each keypoint keeps one too, in which it is visible.
+
     scikit-learn's `StratifiedGroupKFold` takes one label an image and only fractions 1/k, and is slow to import.
     A checkpoint of format 1 relies on this to draw what it drew before.
     """
@@ -115,9 +121,14 @@ def _draw(samples: Sequence[Sample], together: np.ndarray, fraction: float, seed
     totals = _content(samples)
     wanted = {name: max(fraction * total, 1) for name, total in totals.items()}
     taken = dict.fromkeys(totals, 0)
+    points_left = _keypoints(samples)
 
-    def spares_training(content: Counter[str]) -> bool:
-        return all(taken[name] + count < totals[name] for name, count in content.items() if name)
+    def points(group: int) -> Counter[str]:
+        return _keypoints([samples[index] for index in groups[group]] if points_left else ())
+
+    def spares_training(group: int) -> bool:
+        classes = all(taken[name] + count < totals[name] for name, count in contents[group].items() if name)
+        return classes and all(count < points_left[name] for name, count in points(group).items())
 
     def helps(content: Counter[str]) -> bool:
         """Whether taking this group lowers the squared relative distance of the classes from their shares."""
@@ -129,18 +140,19 @@ def _draw(samples: Sequence[Sample], together: np.ndarray, fraction: float, seed
     drawn = np.zeros(len(samples), bool)
     room = len(samples)
     for group in order:
-        if len(groups[group]) < room and helps(contents[group]) and spares_training(contents[group]):
+        if len(groups[group]) < room and helps(contents[group]) and spares_training(group):
             drawn[groups[group]] = True
             room -= len(groups[group])
+            points_left.subtract(points(group))
             for name, count in contents[group].items():
                 taken[name] += count
     if not drawn.any():
-        spare = [groups[group] for group in order if len(groups) > 1 and spares_training(contents[group])]
+        spare = [groups[group] for group in order if len(groups) > 1 and spares_training(group)]
         if not spare:
             raise InputError(
                 f"no validation split can be drawn from {counted(len(samples), 'training image')} in "
-                f"{counted(len(groups), 'group')} (duplicates count as one): each class needs one to learn from, "
-                "and there are no more. Add images, pass --val DATA, or do without by --val 0"
+                f"{counted(len(groups), 'group')} (duplicates count as one): each class or keypoint needs one to "
+                "learn from, and there are no more. Add images, pass --val DATA, or do without by --val 0"
             )
         drawn[min(spare, key=len)] = True
     return drawn
