@@ -171,3 +171,9 @@ def test_labels_with_no_known_class_are_refused():
     other = replace(CONFIG, names=("x", "y"))
     with pytest.raises(InputError, match="knows none"):
         scorer(other, samples, **arrays).evaluate()
+
+
+def test_the_baseline_is_not_told_the_only_box_of_a_class():
+    samples = [sample(f"{row}.png", [(name, 5, 5, 30, 30, False)]) for row, name in enumerate("aab")]
+    evaluation = scorer(CONFIG, samples, **noisy(0, images=3)[1]).evaluate()
+    assert evaluation.guess_metrics["mAP50"] == pytest.approx(0.5)

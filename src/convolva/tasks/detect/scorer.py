@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+from collections import Counter
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
@@ -171,10 +172,13 @@ def _intervals(matches: Matches, found: np.ndarray, right: np.ndarray) -> dict[s
 def _mean_boxes(
     places: Sequence[Placement], samples: Sequence[Sample], names: Sequence[str]
 ) -> list[list[DetectedObject]]:
+    """A class that is labelled in one image gets no guess, which would be that image's own answer."""
     objects = [(one, place) for sample, place in zip(samples, places, strict=True) for one in sample.objects]
+    images = Counter(name for sample in samples for name in set(sample.classes))
     guesses: list[list[DetectedObject]] = [[] for _ in samples]
     for name in names:
-        if labelled := [(one, place) for one, place in objects if one.label == name]:
+        if images[name] > 1:
+            labelled = [(one, place) for one, place in objects if one.label == name]
             for guess, box in zip(guesses, mean_box(labelled, places), strict=True):
                 guess.append(DetectedObject(name, 1.0, box))
     return guesses
