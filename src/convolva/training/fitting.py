@@ -73,7 +73,7 @@ def fit(setup: Setup, run: TrainingRun) -> Fitted:
 
 def _settled(setup: Setup, probed: Probed | None, run: TrainingRun) -> Recipe:
     """The leader measures, so that every process makes the same choices."""
-    metrics = probed.epoch.metrics if probed and len(setup.images.val) else {}
+    metrics = {**probed.epoch.metrics, "images": count} if probed and (count := len(setup.images.val)) else {}
     metrics = json.loads(run.group.share(json.dumps(metrics).encode()))
 
     def keeping_labels(recipe: Recipe) -> Recipe:

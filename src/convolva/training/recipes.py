@@ -58,8 +58,8 @@ def settle_recipe(
 ) -> Recipe:
     """The recipe that training follows and that checkpoints store.
 
-    `probe` is the validation metrics of a linear probe, if one was fitted. `keeping_labels` takes the flips out of a
-    recipe that would change a label.
+    `probe` is the validation metrics of a linear probe, if one was fitted, and then the number of `images`.
+    `keeping_labels` takes the flips out of a recipe that would change a label.
     """
     recipe = _overruled(lambda implied: learner.revise(network, probe, implied), options)
     stages = len(network.stages)

@@ -96,3 +96,9 @@ def test_rare_classes_are_weighted_as_scikit_learn_would():
     expected = (nn.functional.cross_entropy(logits, targets["classes"], reduction="none") * weights).mean()
     torch.testing.assert_close(learner.loss([logits], targets), expected)
     assert not learner_for(labelled(40, 30), PHOTOS).recipe.balance
+
+
+def test_a_reason_says_how_few_images_the_probe_was_scored_on():
+    learner = learner_for(labelled(6, 6), PHOTOS)
+    recipe = settle_recipe(learner, learner.build(learner.config), Options(), {"accuracy": 1.0, "images": 2}, None)
+    assert "100.0% accuracy on 2 validation images" in recipe.reasons["transfer"]

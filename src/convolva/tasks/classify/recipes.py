@@ -17,6 +17,7 @@ from torch import nn
 
 from convolva import nets
 from convolva.data.augment import Augmentation
+from convolva.data.records import counted
 from convolva.errors import InputError
 from convolva.tasks.choices import Choices, backbone, is_large
 from convolva.tasks.classify.settings import ClassifySettings
@@ -72,6 +73,8 @@ def revise(recipe: Recipe, count: int, network: TaskNetwork, probe: Mapping[str,
     if probe and options.transfer is None and recipe.transfer != "head":
         name, score = next(iter(probe.items()))
         alone = f"a linear probe reaches {score:.1%} {name}"
+        if images := int(probe.get("images", 0)):
+            alone += f" on {counted(images, 'validation image')}"
         if score >= NEARLY_PERFECT and not (options.epochs or options.minutes):
             recipe = recipe.but(f"{alone}, which leaves nothing to fine-tune for", transfer="head")
         elif is_large(recipe.model):
