@@ -5,11 +5,13 @@ import shutil
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
 import pytest
 import spatial_cases
 import torch
 from command_line import run
 from drawn_classes import QUICK, SHAPES, TINY_NETWORK, weights_of, write_classes
+from PIL import Image
 
 import convolva
 from convolva import tasks
@@ -192,7 +194,7 @@ def test_a_folder_of_format_1_goes_on_with_a_name_changed(task, shapes, tmp_path
     assert model.config.settings.get("width") == old.config.settings.get("width")
     assert model.config.settings.get("overlap_across", 0) < 1
     torch.testing.assert_close(list(model.module.stages.parameters()), list(old.module.stages.parameters()))
-    assert bool(findings(model, "seen")) == (not (old.path / folder.SEEN).exists())
+    assert bool(findings(model, "unrecorded")) == (not (old.path / folder.SEEN).exists())
 
 
 @pytest.mark.parametrize("transfer", [None, "head"])
@@ -272,3 +274,26 @@ def test_those_of_format_1_cannot_and_say_so(shapes, tmp_path, capsys):
     alone, config = shutil.copy(FORMAT_1 / "classify" / folder.WEIGHTS, tmp_path), folder.read(FORMAT_1 / "classify")[0]
     train(shapes, tmp_path / "run", model=config.network, weights=alone, size=24, transfer="head", quiet=False)
     assert "ImageNet's normalisation" in capsys.readouterr().err
+
+
+def test_a_gap_in_the_record_is_passed_on_to_every_later_model(scratch, tmp_path):
+    data, old = scratch.path.parent / "data", shutil.copytree(scratch.path, tmp_path / "old")
+    (old / folder.SEEN).unlink()
+    second = train(data, tmp_path / "2", from_=old, epochs=1)
+    third = train(data, tmp_path / "3", from_=second, epochs=1)
+    assert findings(third, "unrecorded")
+    for evaluation in (history(third)[0].evaluations[0], third.evaluate(data, split="val")):
+        assert "may have learned from these" in evaluation.headline()
+        assert "No scored image" not in str(evaluation.verdict)
+
+
+def test_what_the_old_input_loses_of_new_images_is_named(tmp_path):
+    colour = write_classes(tmp_path / "colour")
+    deep = shutil.copytree(colour, tmp_path / "deep")
+    for path in colour.rglob("*.png"):
+        image = Image.open(path).convert("RGB")
+        image.save(path)
+        Image.fromarray(np.asarray(image.convert("L"), np.uint16) * 16).save(deep / path.relative_to(colour))
+    for data, expected in ((colour, [True, False]), (deep, [False, True])):
+        model = train(data, tmp_path / f"{data.name}-run", from_=FORMAT_1 / "classify", epochs=1)
+        assert [bool(findings(model, kind)) for kind in ("channels", "rescaled")] == expected

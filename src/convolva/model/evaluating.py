@@ -23,7 +23,7 @@ from convolva.data.store import Store
 from convolva.host.console import progress
 from convolva.inference.scoring import Scored
 from convolva.model import folder
-from convolva.model.seen import Seen, digests
+from convolva.model.seen import Seen, digests, gaps_note, has_gaps
 from convolva.model.validation import StoredValidation
 from convolva.report.evidence import Evidence
 from convolva.report.run_record import RunRecord
@@ -75,6 +75,8 @@ def gather_evidence(
     copies = Finding("seen", f"the model learned from {counted(len(names), 'image')} here, or from copies", names)
     if subject.own_thresholds and np.mean(rows >= 0) > 0.5:
         scored = scored.as_fitted()
+    if has_gaps(run):
+        scored, learned = scored.noting(gaps_note(subject.title)), learned if len(known) else None
     return Evidence(
         subject.title,
         dataset.source,

@@ -11,6 +11,9 @@ import numpy as np
 
 if TYPE_CHECKING:
     from convolva.data.store import Store
+    from convolva.report.run_record import RunRecord
+
+UNRECORDED = "unrecorded"  # the kind of the finding of a run that went on from weights with no list of their images
 
 _FREQUENCIES = 16  # each way, so that a perceptual hash has 256 bits
 _BITS = _FREQUENCIES**2
@@ -24,6 +27,15 @@ _BLOCK = 1 << 22  # values at a time
 def digests(store: Store, indices: Sequence[int] | np.ndarray) -> np.ndarray:
     """A short hash of each image as the network saw it."""
     return np.frombuffer(b"".join(hashlib.sha256(store.take([index]).data).digest()[:8] for index in indices), "<u8")
+
+
+def has_gaps(record: RunRecord | None) -> bool:
+    """Whether the model of this run may have learned from images that its `Seen` lacks."""
+    return record is not None and any(finding.kind == UNRECORDED for finding in record.findings)
+
+
+def gaps_note(title: str) -> str:
+    return f"{title} may have learned from these images: it goes back to a model that has no record of its own."
 
 
 @dataclass(frozen=True, eq=False)

@@ -17,7 +17,7 @@ from convolva.host.atomic import FileInUse, free_name
 from convolva.host.console import note
 from convolva.inference.scoring import Scored
 from convolva.model import Model, folder
-from convolva.model.seen import Seen, digests
+from convolva.model.seen import Seen, digests, gaps_note
 from convolva.model.stored_features import StoredFeatures
 from convolva.model.validation import StoredValidation
 from convolva.model.weights import sealed
@@ -90,7 +90,8 @@ def _cost(model: Model, nbytes: int, setup: Setup) -> str:
     """Running it also leaves its plan in the cache, for `predict`."""
     pixels = setup.images.store.take(setup.images.train[:1])
     seconds = min(timeit.repeat(partial(model.maps, pixels), number=1, repeat=3))
-    cost = f"The model is {nbytes / 1e6:,.1f} MB, and takes {seconds * 1000:,.1f} ms an image here."
+    size = f"{nbytes / 1e6:,.1f} MB" if nbytes >= 1e6 else f"{nbytes / 1e3:.0f} kB"
+    cost = f"The model is {size}, and takes {seconds * 1000:,.1f} ms an image here."
     smaller = f" --model {setup.learner.small_backbone} gives a smaller and faster one."
     return cost + smaller * is_large(model.config.network)
 
@@ -102,7 +103,7 @@ def _evidence(model: Model, setup: Setup, scored: Scored, record: RunRecord) -> 
     )
     if not (inheritance := setup.inheritance) or learned.any():
         return evidence
-    if not inheritance.seen:
+    if not inheritance.seen or (inheritance.origin.gaps and not inheritance.learned[scored.indices].any()):
         return replace(evidence, learned=None)
     return replace(
         evidence, learned=inheritance.learned[scored.indices], finds_copies=inheritance.seen.hashes is not None
@@ -114,6 +115,8 @@ def _allowing_for_origin(scored: Scored, setup: Setup) -> Scored:
         return scored
     if not inheritance.seen:
         return scored.noting(f"{inheritance.origin.title} may have learned from these images: it has no {folder.SEEN}.")
+    if inheritance.origin.gaps:
+        scored = scored.noting(gaps_note(inheritance.origin.title))
     return scored.as_learned(inheritance.learned[scored.indices])
 
 

@@ -16,7 +16,7 @@ from convolva.data.splits import SPLIT_WORDS, find_flattering
 from convolva.data.store import Store
 from convolva.data.stratify import draw_validation
 from convolva.errors import InputError
-from convolva.model.seen import Seen, digests
+from convolva.model.seen import UNRECORDED, Seen, digests
 from convolva.training.origin import Origin
 
 _MOST = 0.75  # of each class's old images, with which a linear probe can be solved anew and lose little
@@ -50,7 +50,7 @@ class Inheritance:
 
     def spares(self, indices: np.ndarray) -> bool:
         """Whether the starting weights are known not to have learned from any of these images."""
-        return self.seen is not None and not self.learned[indices].any()
+        return self.seen is not None and not self.origin.gaps and not self.learned[indices].any()
 
     def redrawn(self, images: Prepared, dataset: Dataset, share: float, seed: int) -> Prepared:
         """In place of a drawn validation split: the old one, and a share of the images that are new to the weights."""
@@ -76,9 +76,10 @@ class Inheritance:
     def flagged(self, images: Prepared, wanted_validation: bool) -> Prepared:
         """With findings on what the scores cannot show, and the learned images among the flattering ones."""
         title, flattering, findings = self.origin.title, images.flattering, []
-        if not self.seen:
-            message = f"{title} has no record of the images that it learned from; any that are scored here flatter it"
-            findings.append(Finding("seen", message))
+        if not self.seen or self.origin.gaps:
+            which = "some images" if self.seen else "the images"
+            message = f"{title} has no record of {which} that it learned from; any that are scored here flatter it"
+            findings.append(Finding(UNRECORDED, message))
         if wanted_validation and not len(images.val):
             message = (
                 f"too few classes or keypoints have images that are new to {title}, so no validation split is drawn; "

@@ -13,7 +13,7 @@ from convolva.data.store import Store
 from convolva.errors import InputError
 from convolva.inference.backend import Backend
 from convolva.model import Model, folder
-from convolva.model.seen import digests
+from convolva.model.seen import digests, has_gaps
 from convolva.model.stored_features import StoredFeatures
 from convolva.tasks.choices import is_large
 from convolva.tasks.config import Config
@@ -41,6 +41,7 @@ class Origin:
     probe_only: bool = False  # no layer before the last has learned from the user's labels
     counts: Mapping[str, float] = field(default_factory=dict)  # about how many of `seen` have each name
     asked: Mapping[str, bool | float] = field(default_factory=dict)  # of `_ABOUT_THE_IMAGES`
+    gaps: bool = False  # `seen` lacks the images of an earlier model that it went on from
 
     @classmethod
     def read(cls, path: Path, backend: Backend) -> Origin:
@@ -67,6 +68,7 @@ class Origin:
             probe_only=record.best.number == 0 and not record.recipe.continues,
             counts={name: scale * count for name, count in record.counts.items()},
             asked={name: value for name, value in record.options.given().items() if name in _ABOUT_THE_IMAGES},
+            gaps=has_gaps(record),
         )
 
     def to_bytes(self) -> bytes:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import json
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -17,7 +18,7 @@ from convolva.data.formats import read_dataset
 from convolva.data.prepare import Prepared, prepare
 from convolva.data.records import Dataset, Finding, counted, some_of
 from convolva.data.splits import with_validation
-from convolva.data.statistics import statistics_of
+from convolva.data.statistics import DatasetStatistics, statistics_of
 from convolva.data.store import Store
 from convolva.errors import InputError
 from convolva.tasks.options import Options
@@ -45,9 +46,11 @@ def set_up(data: Path, run: TrainingRun) -> Setup:
     if not known.samples:
         raise InputError(f"{data} has test images only. Give the training images, or the folder that holds both.")
     run.say(f"Task {task.name} ({task.title}), from {counted(len(dataset.samples), 'image')}" + _names(known))
+    statistics = statistics_of(known.samples)
     if origin := run.start.origin:
         run.say(_describe_origin(origin, known.names))
-        dataset = replace(dataset, findings=(*dataset.findings, *_dropped(origin, known.names)))
+        losses = *_dropped(origin, known.names), *_lost_at_the_input(origin, statistics)
+        dataset = replace(dataset, findings=(*dataset.findings, *losses))
     if options.recall and not task.decoder.has_thresholds:
         raise InputError(f"--recall does not apply to the task {task.name}, which has no threshold. Leave it out.")
     require_classes(options.recall or (), known.names, "--recall")
@@ -55,7 +58,7 @@ def set_up(data: Path, run: TrainingRun) -> Setup:
         raise InputError("--recall needs validation images to find its threshold on. Leave out --val 0.")
 
     # Before the images are decoded, so that a mistake in the network or a failed download shows at once.
-    builder = Builder(task, known, statistics_of(known.samples), run)
+    builder = Builder(task, known, statistics, run)
     recipe = run.start.recipe or builder.first_recipe()
     config, network = builder.draft(recipe)
     require_early(network, config, recipe, known, run)
@@ -99,6 +102,16 @@ def _dropped(origin: Origin, names: tuple[str, ...]) -> list[Finding]:
         return []
     message = f"{origin.title} knows {some_of(lacking, 12)}, which this data lacks, so the new model does not"
     return [Finding("dropped-names", f"{message}; to keep a name, add examples of it")]
+
+
+def _lost_at_the_input(origin: Origin, statistics: DatasetStatistics) -> Iterator[Finding]:
+    """The old model's input is kept, though it was chosen for other images."""
+    resize, cure = origin.config.resize, "start again without --from"
+    if resize.channels == 1 and not statistics.grey:
+        yield Finding("channels", f"{origin.title} takes grey images, so colour is lost; if it matters, {cure}")
+    if statistics.levels and not resize.levels:
+        message = f"{origin.title} has no range for 16-bit or float images, so each is mapped by its own values"
+        yield Finding("rescaled", f"{message}; if their brightness matters, {cure}")
 
 
 def _after_trials(first: Setup, builder: Builder, run: TrainingRun) -> Setup:
