@@ -50,6 +50,15 @@ class TrialRows:
         return cls(*(np.concatenate(arrays) for arrays in columns if arrays[0] is not None))
 
 
+@dataclass(frozen=True)
+class ProbeScore:
+    """The headline metric of a linear probe, on images that it was not fitted to."""
+
+    metric: str
+    value: float
+    images: int
+
+
 def is_large(network: str) -> bool:
     return nets.describe(network) == nets.describe(LARGE_BACKBONE)
 

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from convolva.data.records import Dataset, Instance, Sample
     from convolva.data.resize import Placement
     from convolva.data.statistics import DatasetStatistics
-    from convolva.tasks.choices import Choices, Question, TrialRows
+    from convolva.tasks.choices import Choices, ProbeScore, Question, TrialRows
     from convolva.tasks.evaluation import Mistake
     from convolva.tasks.options import Options
     from convolva.tasks.recipe import Recipe
@@ -122,8 +122,8 @@ class Learner(TaskPart[Settings], ABC):
         """The samples whose labels look wrong, the likeliest first, from the features at its `probe_site`."""
         return []
 
-    def revise(self, network: TaskNetwork, probe: Mapping[str, float], options: Options) -> Recipe:
-        """The recipe on seeing the network, and the validation metrics of a linear probe if one was fitted.
+    def revise(self, network: TaskNetwork, probe: ProbeScore | None, options: Options) -> Recipe:
+        """The recipe on seeing the network, and a linear probe's score where the transfer mode is still open.
 
         The user's options overrule this one too.
         """

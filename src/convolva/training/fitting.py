@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-import json
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 
+from convolva import tasks
+from convolva.tasks.choices import ProbeScore
 from convolva.tasks.decoder import Predictions
 from convolva.tasks.evaluation import Answers, Mistake
 from convolva.tasks.recipe import Recipe
@@ -73,14 +75,21 @@ def fit(setup: Setup, run: TrainingRun) -> Fitted:
 
 def _settled(setup: Setup, probed: Probed | None, run: TrainingRun) -> Recipe:
     """The leader measures, so that every process makes the same choices."""
-    metrics = {**probed.epoch.metrics, "images": count} if probed and (count := len(setup.images.val)) else {}
-    metrics = json.loads(run.group.share(json.dumps(metrics).encode()))
+    options, leads = run.options, run.group.leads
+    is_open = not (options.transfer or options.frozen) and setup.recipe.transfer != "head"
+    score = _probe_score(setup, probed, run) if leads and probed and is_open and len(setup.images.val) else None
+    keeping_labels = FlipTrial(setup, bool(options.flip)).keeping_labels if leads else None
+    return run.agreed(settle_recipe(setup.learner, setup.network, options, score, keeping_labels))
 
-    def keeping_labels(recipe: Recipe) -> Recipe:
-        recipe = FlipTrial(setup, bool(run.options.flip)).keeping_labels(recipe) if run.group.leads else recipe
-        return Recipe.from_json(json.loads(run.group.share(json.dumps(recipe.to_json()).encode())))
 
-    return settle_recipe(setup.learner, setup.network, run.options, metrics, keeping_labels)
+def _probe_score(setup: Setup, probed: Probed, run: TrainingRun) -> ProbeScore:
+    """Over all the images where that is cheap, so that a few validation images do not decide the run."""
+    metrics, indices = probed.epoch.metrics, setup.images.val
+    if is_worthwhile(setup, probed, run):
+        answers = cross_validate_probe(setup, probed, run)
+        indices, scorer = answers.indices, tasks.named(setup.config.task).scorer
+        metrics = scorer.over(setup.config, [answers.predictions], setup.images.store.samples_at(indices)).metrics()
+    return ProbeScore(*next(iter(metrics.items()), ("accuracy", math.nan)), len(indices))
 
 
 def _refitted(fitted: Fitted, probed: Probed, run: TrainingRun) -> Fitted:

@@ -119,8 +119,7 @@ def _after_trials(first: Setup, builder: Builder, run: TrainingRun) -> Setup:
     outcome = Outcome(first.recipe, {})
     if run.group.leads:
         outcome = run_trials(first, builder.propose, partial(builder.trial_setup, first.images), run)
-    recipe = Recipe.from_json(json.loads(run.group.share(json.dumps(outcome.recipe.to_json()).encode())))
-    chosen = builder.setup(recipe, first.images)
+    chosen = builder.setup(run.agreed(outcome.recipe), first.images)
     return replace(chosen, features=first.features if chosen.network is first.network else outcome.features)
 
 

@@ -4,7 +4,7 @@ first look at the network shows. The user's options overrule it both times."""
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import fields, replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -19,7 +19,7 @@ from convolva.training.origin import SHORTER, Origin
 if TYPE_CHECKING:
     from convolva.data.records import Dataset
     from convolva.data.statistics import DatasetStatistics
-    from convolva.tasks.choices import Choices
+    from convolva.tasks.choices import Choices, ProbeScore
     from convolva.tasks.learner import Learner
     from convolva.tasks.network import TaskNetwork
 
@@ -53,12 +53,11 @@ def settle_recipe(
     learner: Learner[Any],
     network: TaskNetwork,
     options: Options,
-    probe: Mapping[str, float],
+    probe: ProbeScore | None,
     keeping_labels: Callable[[Recipe], Recipe] | None,
 ) -> Recipe:
     """The recipe that training follows and that checkpoints store.
 
-    `probe` is the validation metrics of a linear probe, if one was fitted, and then the number of `images`.
     `keeping_labels` takes the flips out of a recipe that would change a label.
     """
     recipe = _overruled(lambda implied: learner.revise(network, probe, implied), options)

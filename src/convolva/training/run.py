@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
@@ -17,6 +18,7 @@ from convolva.model import folder
 from convolva.report.run_record import Epoch, as_csv
 from convolva.tasks.config import Config
 from convolva.tasks.options import Options
+from convolva.tasks.recipe import Recipe
 from convolva.training import checkpoint
 from convolva.training.checkpoint import Checkpoint
 from convolva.training.process_group import ProcessGroup
@@ -53,6 +55,10 @@ class TrainingRun:
     def aside(self) -> TrainingRun:
         """For training that is not the run's own. It prints no lines, and leaves the folder alone."""
         return _Aside(self.out, Checkpoint(self.options), self.backend, self.group, Clock(), self.show)
+
+    def agreed(self, recipe: Recipe) -> Recipe:
+        """The leader's, in every process."""
+        return Recipe.from_json(json.loads(self.group.share(json.dumps(recipe.to_json()).encode())))
 
     def say(self, text: str) -> None:
         if self.show:

@@ -7,7 +7,7 @@ from torch import nn
 from convolva.data.records import Dataset, Sample
 from convolva.data.resize import Resize
 from convolva.data.statistics import DatasetStatistics
-from convolva.tasks.choices import Choices
+from convolva.tasks.choices import Choices, ProbeScore
 from convolva.tasks.classify.learner import ClassifyLearner
 from convolva.tasks.config import Config
 from convolva.tasks.options import Options
@@ -47,7 +47,7 @@ def learner_for(dataset, statistics, choices=CAUTIOUS, **options):
 def test_the_transfer_mode_follows_from_the_data_with_a_reason(statistics, count, probe, transfer):
     learner = learner_for(labelled(count, count), statistics)
     network = learner.build(learner.config)
-    recipe = settle_recipe(learner, network, Options(), {"accuracy": probe} if probe else {}, None)
+    recipe = settle_recipe(learner, network, Options(), probe and ProbeScore("accuracy", probe, 150), None)
     assert recipe.transfer == transfer
     assert recipe.reasons["transfer"]
 
@@ -55,7 +55,9 @@ def test_the_transfer_mode_follows_from_the_data_with_a_reason(statistics, count
 def test_options_overrule_both_the_proposal_and_its_revision():
     asked = {"transfer": "partial", "lr": 0.5, "flip": False, "rotate": 45, "size": 64, "optimizer": "sgd", "epochs": 2}
     learner = learner_for(labelled(50, 50), PHOTOS, **asked)
-    recipe = settle_recipe(learner, learner.build(learner.config), Options(**asked), {"accuracy": 1.0}, None)
+    recipe = settle_recipe(
+        learner, learner.build(learner.config), Options(**asked), ProbeScore("accuracy", 1.0, 15), None
+    )
     assert (recipe.transfer, recipe.lr, recipe.size, recipe.optimizer, recipe.epochs) == (
         "partial",
         0.5,
@@ -100,5 +102,5 @@ def test_rare_classes_are_weighted_as_scikit_learn_would():
 
 def test_a_reason_says_how_few_images_the_probe_was_scored_on():
     learner = learner_for(labelled(6, 6), PHOTOS)
-    recipe = settle_recipe(learner, learner.build(learner.config), Options(), {"accuracy": 1.0, "images": 2}, None)
-    assert "100.0% accuracy on 2 validation images" in recipe.reasons["transfer"]
+    recipe = settle_recipe(learner, learner.build(learner.config), Options(), ProbeScore("accuracy", 1.0, 2), None)
+    assert "100.0% accuracy on 2 held-out images" in recipe.reasons["transfer"]

@@ -11,7 +11,7 @@ from torch.nn import functional
 
 from convolva.data.records import Instance
 from convolva.errors import InputError
-from convolva.tasks.choices import BACKBONE, DEPTH, SIZE, Choices, TrialRows
+from convolva.tasks.choices import BACKBONE, DEPTH, SIZE, Choices, ProbeScore, TrialRows
 from convolva.tasks.classify import recipes
 from convolva.tasks.classify.decoder import TOP
 from convolva.tasks.classify.labels import class_indices, label_matrix
@@ -72,7 +72,7 @@ class ClassifyLearner(Learner[ClassifySettings]):
     def propose(cls, dataset: Dataset, statistics: DatasetStatistics, options: Options, choices: Choices) -> Recipe:
         return recipes.propose(dataset, statistics, options, choices)
 
-    def revise(self, network: TaskNetwork, probe: Mapping[str, float], options: Options) -> Recipe:
+    def revise(self, network: TaskNetwork, probe: ProbeScore | None, options: Options) -> Recipe:
         return recipes.revise(self.recipe, len(self.dataset.samples), network, probe, options)
 
     @staticmethod

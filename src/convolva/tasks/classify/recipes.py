@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Mapping
 from dataclasses import asdict, replace
 from statistics import median
 from typing import TYPE_CHECKING
@@ -19,7 +18,7 @@ from convolva import nets
 from convolva.data.augment import Augmentation
 from convolva.data.records import counted
 from convolva.errors import InputError
-from convolva.tasks.choices import Choices, backbone, is_large
+from convolva.tasks.choices import Choices, ProbeScore, backbone, is_large
 from convolva.tasks.classify.settings import ClassifySettings
 from convolva.tasks.recipe import Recipe
 
@@ -67,22 +66,18 @@ def propose(dataset: Dataset, statistics: DatasetStatistics, options: Options, c
     return replace(recipe, validation=validation, settings=asdict(ClassifySettings(dataset.multi_label)))
 
 
-def revise(recipe: Recipe, count: int, network: TaskNetwork, probe: Mapping[str, float], options: Options) -> Recipe:
+def revise(recipe: Recipe, count: int, network: TaskNetwork, probe: ProbeScore | None, options: Options) -> Recipe:
     if recipe.transfer == "none":
         return _with_scratch_rate(recipe, network)
-    if probe and options.transfer is None and recipe.transfer != "head":
-        name, score = next(iter(probe.items()))
-        alone = f"a linear probe reaches {score:.1%} {name}"
-        if images := int(probe.get("images", 0)):
-            alone += f" on {counted(images, 'validation image')}"
-        if score >= NEARLY_PERFECT and not (options.epochs or options.minutes):
+    if probe:
+        alone = f"a linear probe reaches {probe.value:.1%} {probe.metric} on {counted(probe.images, 'held-out image')}"
+        if probe.value >= NEARLY_PERFECT and not (options.epochs or options.minutes):
             recipe = recipe.but(f"{alone}, which leaves nothing to fine-tune for", transfer="head")
-        elif is_large(recipe.model):
-            pass
-        elif score < POOR:
-            recipe = recipe.but(f"{alone}, so ImageNet's features do not suit these images", transfer="full")
-        elif recipe.transfer == "partial":
-            recipe = recipe.but(f"{alone}, so the early features suit these images", transfer="partial")
+        elif recipe.transfer == "partial" and not is_large(recipe.model):
+            if probe.value < POOR:
+                recipe = recipe.but(f"{alone}, so ImageNet's features do not suit these images", transfer="full")
+            else:
+                recipe = recipe.but(f"{alone}, so the early features suit these images", transfer="partial")
     # New batch-norm statistics undo the linear probe at a stroke, which only a long run makes up for.
     normalised = any(isinstance(layer, nn.BatchNorm2d) for layer in network.modules())
     keep = not (recipe.transfer == "full" and count >= MANY and normalised)
