@@ -264,13 +264,7 @@ def test_weights_of_another_task_point_to_from(task, shapes, tmp_path):
         train(shapes, tmp_path, weights=FORMAT_1 / task / folder.WEIGHTS)
 
 
-def test_weights_away_from_their_folder_keep_their_normalisation(shapes, backbone, tmp_path):
-    alone = shutil.copy(backbone["weights"], tmp_path)
-    model = train(shapes, tmp_path / "run", **backbone | {"weights": alone}, transfer="head")
-    assert model.config.mean == folder.read(backbone["weights"].parent)[0].mean != (0.485, 0.456, 0.406)
-
-
-def test_those_of_format_1_cannot_and_say_so(shapes, tmp_path, capsys):
+def test_format_1_weights_away_from_their_folder_say_which_normalisation_they_get(shapes, tmp_path, capsys):
     alone, config = shutil.copy(FORMAT_1 / "classify" / folder.WEIGHTS, tmp_path), folder.read(FORMAT_1 / "classify")[0]
     train(shapes, tmp_path / "run", model=config.network, weights=alone, size=24, transfer="head", quiet=False)
     assert "ImageNet's normalisation" in capsys.readouterr().err

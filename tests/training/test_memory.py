@@ -10,7 +10,7 @@ import convolva
 from convolva import tasks
 from convolva.errors import InputError
 from convolva.tasks.classify import recipes
-from convolva.training import setup
+from convolva.training import preparing
 
 WIDE = "conv 256 3x3 same, bn, relu, conv 8 1x1, gap"
 
@@ -23,7 +23,7 @@ WIDE = "conv 256 3x3 same, bn, relu, conv 8 1x1, gap"
 def test_a_run_that_cannot_fit_is_refused_before_any_image_is_decoded(
     shapes, tmp_path, spare_memory, monkeypatch, device, options
 ):
-    monkeypatch.delattr(setup, "prepare")
+    monkeypatch.delattr(preparing, "prepare")
     spare_memory(500e6)
     with pytest.raises(InputError, match=r"needs at least .*B of memory, and the cgroup allows .* --size or --batch"):
         convolva.train(shapes, tmp_path / "run", device=device, **QUICK | {"model": WIDE} | options)

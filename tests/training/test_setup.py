@@ -48,10 +48,10 @@ def test_a_mismatch_names_the_network_that_they_were_saved_from(source, tmp_path
 
 
 @pytest.mark.parametrize("config", [None, '{"architectures": ["ResNet"]}'], ids=["alone", "another library's folder"])
-def test_away_from_their_folder_they_are_taken_to_expect_imagenets_normalisation(source, tmp_path, config):
+def test_away_from_their_folder_they_keep_their_normalisation(source, tmp_path, config):
     data, first = source
     weights = shutil.copy(first.path / "weights.safetensors", tmp_path)
     if config:
         (tmp_path / "config.json").write_text(config)
     model = convolva.train(data, tmp_path / "run", weights=weights, **PROBE)
-    assert model.config.mean == nets.describe("resnet18").weights.mean
+    assert set(model.config.mean) == set(first.config.mean) != set(nets.describe("resnet18").weights.mean)
