@@ -52,8 +52,8 @@ def choose(
 
     regular = may_tile and not s.direct and window.stride == window.dilation == (1, 1)
     tilings = [tiling for tiling in _TILINGS if regular and window.size == (tiling.taps, tiling.taps)]
-    methods = (Method(micro, tiling) for micro in microkernels(isa, precision) for tiling in (None, *tilings))
-    return min((method for method in methods if method.micro.suits_winograd or not method.tiling), key=cost)
+    suited = (micro for micro in microkernels(isa, precision) if window.taps == 1 or not micro.only_1x1)
+    return min((Method(micro, tiling) for micro in suited for tiling in (None, *tilings)), key=cost)
 
 
 @dataclass(frozen=True)

@@ -39,7 +39,7 @@ class Microkernel(ABC):
     # Where there are scales: the variance that rounding adds to a sum, over the square of the product of its two.
     rounding_variance: ClassVar[float] = 0
     balanced: ClassVar[bool] = False  # whether weights are divided by their `balance`, and activations multiplied
-    suits_winograd: ClassVar[bool] = True  # whether it keeps its rate on the small products of planes
+    only_1x1: ClassVar[bool] = False  # it loses its rate on Winograd's planes, and on patches that it has to gather
 
     # The tile
 
