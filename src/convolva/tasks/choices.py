@@ -42,10 +42,7 @@ class TrialRows:
     earlier: np.ndarray | None = None  # the features of the stage before the last, for `DEPTH`
 
     @classmethod
-    def joined(
-        cls,
-        parts: Sequence[TrialRows],
-    ) -> TrialRows:
+    def joined(cls, parts: Sequence[TrialRows]) -> TrialRows:
         columns = zip(*((part.features, part.values, part.earlier) for part in parts), strict=True)
         return cls(*(np.concatenate(arrays) for arrays in columns if arrays[0] is not None))
 

@@ -51,7 +51,7 @@ def descend(
     require_step(setup.network, setup.config, recipe, len(images.train) // (steps * run.group.size), run.backend)
     epochs = run.options.epochs if minutes else recipe.epochs
     run.say(describe_training(recipe, epochs, minutes))
-    if recipe.head_epochs > HEAD_VIEWS and not run.start.progress:
+    if recipe.head_epochs and not run.start.progress:
         _fit_head(setup, run)
     trainer, loader, validator = _equip(setup, epochs, run)
     searched = len(images.train) if first is None and setup.probe_site else 0

@@ -32,6 +32,7 @@ def describe_training(recipe: Recipe, epochs: int | None = None, minutes: float 
         return _lines(recipe, rows)
     limits = {"epochs": epochs, "minutes": minutes}
     length = " or ".join(f"{n:g} {unit[:-1] if n == 1 else unit}" for unit, n in limits.items() if n)
+    length += f", after {recipe.head_epochs} of the head alone" * bool(recipe.head_epochs)
     extras = {"label smoothing": recipe.label_smoothing, "dropout": recipe.dropout}
     rows |= {
         "epochs" if epochs else "minutes": ("length", f"{length}, batch size {recipe.batch}"),

@@ -20,7 +20,7 @@ from convolva.tasks.detect.loss import class_loss, loss
 from convolva.tasks.detect.settings import DetectSettings
 from convolva.tasks.spatial.heads import PyramidHead
 from convolva.tasks.spatial.learner import Blobs, SpatialLearner
-from convolva.tasks.spatial.recipes import LARGEST, LabelSizes, backbone_for, starting_recipe
+from convolva.tasks.spatial.recipes import LARGEST, LabelSizes, backbone_for, starting_recipe, wants_standardising
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -72,7 +72,7 @@ class DetectLearner(SpatialLearner[DetectSettings]):
         recipe = starting_recipe(
             dataset, options, model=model, size=size, effort=420, loss="focal", augmentation=augmentation
         )
-        factorised = is_large(model) or recipe.transfer == "head"
+        factorised = wants_standardising(recipe)
         used = {4: small < 12, 8: True, 16: True, 32: large > 128 or factorised}
         settings = DetectSettings(
             strides=[stride for stride in used if used[stride]],

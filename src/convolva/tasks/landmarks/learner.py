@@ -20,7 +20,7 @@ from convolva.tasks.landmarks.settings import LandmarksSettings
 from convolva.tasks.landmarks.symmetry import Symmetry, symmetry
 from convolva.tasks.spatial.heads import PyramidHead, RegressionHead
 from convolva.tasks.spatial.learner import Blobs, SpatialLearner
-from convolva.tasks.spatial.recipes import STEP, LabelSizes, starting_recipe
+from convolva.tasks.spatial.recipes import STEP, LabelSizes, starting_recipe, wants_standardising
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -83,6 +83,7 @@ class LandmarksLearner(SpatialLearner[LandmarksSettings]):
             strides=[stride for stride in used if used[stride]],
             width=64 if len(dataset.names) <= 12 else 128,
             window=window,
+            standardised=wants_standardising(recipe),
         )
         reasons = {"size": f"the points then span {subject:.0f} pixels", "augmentation": _why(found, dataset, lone)}
         return replace(recipe, settings=asdict(settings), reasons={**recipe.reasons, **reasons})
@@ -100,6 +101,7 @@ class LandmarksLearner(SpatialLearner[LandmarksSettings]):
             class_outputs=count,
             box_outputs=2 * count,
             bias=-6,
+            standardised=settings.standardised,
         )
 
     @property

@@ -11,3 +11,4 @@ class LandmarksSettings:
     strides: Counts  # of the feature pyramid's levels
     width: Count  # channels, in the pyramid and the head
     window: list[int] | None  # the height and width of the crops that it trains on
+    standardised: bool = False  # the head brings the backbone's maps to one scale

@@ -10,13 +10,13 @@ import numpy as np
 
 from convolva.data.augment import Augmentation
 from convolva.data.instances import SPARE, Instances
-from convolva.tasks.choices import BACKBONE, SIZE, Choices, is_large
+from convolva.tasks.choices import BACKBONE, SIZE, Choices
 from convolva.tasks.localize.decoder import BOX_OUTPUTS
 from convolva.tasks.localize.loss import heatmap_loss, squared_loss
 from convolva.tasks.localize.settings import LocalizeSettings
 from convolva.tasks.spatial.heads import PyramidHead, RegressionHead
 from convolva.tasks.spatial.learner import Blobs, SpatialLearner
-from convolva.tasks.spatial.recipes import LabelSizes, backbone_for, starting_recipe
+from convolva.tasks.spatial.recipes import LabelSizes, backbone_for, starting_recipe, wants_standardising
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -77,7 +77,7 @@ class LocalizeLearner(SpatialLearner[LocalizeSettings]):
             strides=[16, 32] if small >= 64 else [8, 16, 32],
             width=96,
             reach=round(float(usual) / 2, 1),
-            standardised=is_large(model) or recipe.transfer == "head",
+            standardised=wants_standardising(recipe),
         )
         reasons = {"size": f"a small object is then {small:.0f} pixels across"}
         if all(sample.boxed for sample in dataset.samples):

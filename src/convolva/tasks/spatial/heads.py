@@ -41,7 +41,7 @@ class FeaturePyramidNetwork(nn.Module):
 class Standardiser(nn.Module):
     """Brings each cell of a frozen backbone's maps, and then each channel, to a mean of 0 and a variance of 1.
 
-    A few of ConvNeXt's channels are a hundred times as loud as the rest, and would drown them.
+    A few of ConvNeXt's channels are a hundred times as loud as the rest, and would drown those.
     """
 
     def __init__(self, maps: Sequence[nets.FeatureMap]) -> None:
@@ -57,10 +57,8 @@ class Standardiser(nn.Module):
         norms = cast(list[ChannelNorm], list(self.norms))
         if any(norm.bias.any() for norm in norms):
             return
-        levels = zip(
-            *([_moments(norm(one)) for norm, one in zip(norms, maps, strict=True)] for maps in batches), strict=True
-        )
-        for norm, moments in zip(norms, levels, strict=True):
+        measured = [[_moments(norm(one)) for norm, one in zip(norms, maps, strict=True)] for maps in batches]
+        for norm, *moments in zip(norms, *measured, strict=True):
             mean, square = torch.stack(moments).mean(0)
             norm.weight.copy_((square - mean.square()).clamp(_LEAST_VARIANCE).rsqrt())
             norm.bias.copy_(-mean * norm.weight)
@@ -100,9 +98,8 @@ class PyramidHead(Head):
         self.where = nn.ModuleList(_branch(width, box_outputs, 0) for _ in levels)
 
     def forward(self, *maps: Tensor) -> tuple[Tensor, ...]:
-        levels = zip(
-            self.pyramid(self.standardiser(maps) if self.standardiser else maps), self.what, self.where, strict=False
-        )
+        standard = self.standardiser(maps) if self.standardiser else maps
+        levels = zip(self.pyramid(standard), self.what, self.where, strict=False)
         return tuple(branch(level) for level, *branches in levels for branch in branches)
 
     def adapt(self, batches: Iterable[Sequence[Tensor]]) -> None:

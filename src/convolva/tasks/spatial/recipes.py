@@ -77,6 +77,11 @@ def backbone_for(dataset: Dataset, small: str, options: Options, choices: Choice
     return backbone(small, options, choices if len(dataset.samples) <= MANY else Choices())
 
 
+def wants_standardising(recipe: Recipe) -> bool:
+    """Whether the head has to take the backbone's maps at whatever scale they come."""
+    return recipe.transfer == "head" or is_large(recipe.model)
+
+
 def starting_recipe(
     dataset: Dataset, options: Options, *, model: str, size: Size, effort: float, loss: str, augmentation: Augmentation
 ) -> Recipe:
@@ -112,7 +117,7 @@ def starting_recipe(
         recipe = recipe.but("fine-tuning this network would take many times as long", transfer="head")
         views = min(max(round(PASSES / math.sqrt(count)), 1), MOST_VIEWS)
         recipe = replace(recipe, views=views, lr=6e-3, backbone_lr=0.1)
-    elif not scratch:
+    elif not scratch and epochs >= 12 and not options.minutes:  # a short run has no time to spare
         recipe = replace(recipe, head_epochs=epochs // 4)
     # Dense layers on a flattened map have a wide input, on which the usual rate takes too long a step.
     return replace(recipe, lr=5e-4) if recipe.loss == "squared" and not scratch else recipe
