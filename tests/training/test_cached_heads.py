@@ -1,5 +1,7 @@
 """Heads that say where things are, fitted on the cached maps of a frozen backbone."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
@@ -13,6 +15,7 @@ from convolva import nets, tasks
 from convolva.tasks.spatial import shapes
 from convolva.tasks.spatial.heads import Standardiser
 from convolva.training import loop
+from convolva.training.setup import Setup
 from convolva.training.trainer import Trainer
 
 
@@ -43,6 +46,19 @@ def test_cached_maps_train_a_head_as_the_images_would(task, tmp_path, monkeypatc
     assert (len(inputs[0]), len(inputs[-1])) == (len(cached.module.head.taps), 1) != (1, 1)
     torch.testing.assert_close(cached.module.state_dict(), live.module.state_dict(), rtol=1e-2, atol=1e-3)
     np.testing.assert_allclose(cached.familiarity.gaussian.mean, live.familiarity.gaussian.mean, atol=1e-4)
+
+
+def test_cached_features_stay_with_their_images_where_training_repeats_some(tmp_path, monkeypatch):
+    def repeating(setup):
+        return replace(setup, images=replace(setup.images, train=np.tile(setup.images.train, 2)))
+
+    demo, options = drawn("detect", tmp_path)
+    options |= {"transfer": "head", "epochs": 2, "augment": False, "size": 64}
+    once = convolva.train(demo.data, tmp_path / "once", **options)
+    monkeypatch.setattr(Setup, "repeating_new_classes", repeating)
+    twice = convolva.train(demo.data, tmp_path / "twice", **options)
+    assert twice.familiarity.cutoff == pytest.approx(once.familiarity.cutoff, rel=0.02)
+    np.testing.assert_allclose(twice.familiarity.gaussian.mean, once.familiarity.gaussian.mean, atol=1e-4)
 
 
 def test_a_factorised_detector_exports(tmp_path):

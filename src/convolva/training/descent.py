@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import partial
+from itertools import chain
 from typing import cast
 
 import numpy as np
@@ -37,7 +38,8 @@ class Descent:
     best: Epoch | None = None  # None where the loss diverged before any epoch was kept, or this process does not lead
     validation: Sequence[Predictions] = ()  # of `Setup.validated`
     diverged: bool = False
-    features: np.ndarray | None = None  # the `embedding` of `Setup.known`, if a frozen backbone has given it on the way
+    # By place in the store, the `embedding` of the known images, if a frozen backbone has given it on the way.
+    features: Mapping[int, np.ndarray] = field(default_factory=dict)
 
 
 def descend(
@@ -67,9 +69,10 @@ def descend(
     history, best, diverged = loop.state.history, loop.state.best, loop.state.diverged
     if best is None or not run.group.leads:
         return Descent(history, diverged=diverged)
-    features = None
+    features = {}
     if recipe.transfer == "head" and not setup.learner.window and isinstance(validator.loader, FeatureLoader):
-        features = np.concatenate([cast(FeatureLoader, loader).pooled, validator.loader.pooled[: len(images.val)]])
+        pooled = chain(cast(FeatureLoader, loader).pooled, validator.loader.pooled)
+        features = dict(zip(setup.known.tolist(), pooled, strict=False))
     return Descent(history, history[best], validator.predict(trainer.begin_validating()), diverged, features)
 
 

@@ -43,7 +43,8 @@ def finish(fitted: Fitted, run: TrainingRun) -> Model:
     config = _calibrated(fitted, run.options.recall or {})
     weights = sealed(checkpoint.to_bytes(setup.network.state_dict()), config)
     model = Model.from_weights(config, weights, run.backend, run.out)
-    model.familiarity = fit_familiarity(setup, model, descent.features if fitted.features is None else fitted.features)
+    features = np.stack([descent.features[index] for index in setup.known]) if descent.features else fitted.features
+    model.familiarity = fit_familiarity(setup, model, features)
     flattering = (fitted.out_of_fold or images).flattering
     groups = images.relations.groups()
     scores = [_validated(fitted, model).also_without(flattering), *_tested(fitted, model)]
