@@ -43,8 +43,8 @@ def finish(fitted: Fitted, run: TrainingRun) -> Model:
     config = _calibrated(fitted, run.options.recall or {})
     weights = sealed(checkpoint.to_bytes(setup.network.state_dict()), config)
     model = Model.from_weights(config, weights, run.backend, run.out)
-    features = np.stack([descent.features[index] for index in setup.known]) if descent.features else fitted.features
-    model.familiarity = fit_familiarity(setup, model, features)
+    at_hand = np.stack([descent.features[index] for index in setup.known]) if descent.features else fitted.features
+    model.familiarity = fit_familiarity(setup, model, at_hand)
     flattering = (fitted.out_of_fold or images).flattering
     groups = images.relations.groups()
     scores = [_validated(fitted, model).also_without(flattering), *_tested(fitted, model)]
