@@ -59,9 +59,9 @@ def fenced(nbytes, at_end=True):
 
 def install(monkeypatch):
     """Move each buffer to fenced memory for the length of each run: passed, fixed, planned and scratch alike."""
-    run, arenas = Program.run_at, {}
+    run = Program.run_at
 
-    def fenced_run(program, addresses, arena=None, part=0):
+    def fenced_run(program, addresses, arena=None):
         at_end = next(_sides)
         originals = [*addresses, *(buffer.content.ctypes.data for buffer in program.fixed)]
         views = [
@@ -74,16 +74,15 @@ def install(monkeypatch):
         pairs = [(view, copy) for view, copy in zip(views, copies, strict=True) if view is not None]
         for view, copy in pairs:
             copy[:] = view
-        if part == 0:
-            arenas[program] = [fenced(buffer.nbytes, at_end) for buffer in program.planned]
+        planned = [fenced(buffer.nbytes, at_end) for buffer in program.planned]
         with monkeypatch.context() as patch, _dying_at_a_fault():
-            patch.setattr(program, "place", lambda _: np.array([a.ctypes.data for a in arenas[program]], np.int64))
+            patch.setattr(program, "place", lambda _: np.array([a.ctypes.data for a in planned], np.int64))
             patch.setattr(
                 program, "_fixed", np.array([0, *(a.ctypes.data for a in copies[len(addresses) :])], np.int64)
             )
             patch.setattr(launch._Scratch, "reserve", lambda _, nbytes: scratch.append(fenced(nbytes)) or scratch[-1])
             scratch = []
-            run(program, [ABSENT if a is None else a.ctypes.data for a in copies[: len(addresses)]], arena, part)
+            run(program, [ABSENT if a is None else a.ctypes.data for a in copies[: len(addresses)]], arena)
         for view, copy in pairs:
             if not np.array_equal(view, copy):
                 view[:] = copy

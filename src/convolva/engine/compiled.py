@@ -1,27 +1,26 @@
-"""A subgraph compiled into one program, which takes the addresses of its inputs, weights and outputs."""
+"""A subgraph compiled into programs, which take the addresses of its inputs, weights and outputs."""
 
 from __future__ import annotations
 
+import ctypes
 import math
 from collections.abc import Mapping, Sequence, Set
 from dataclasses import dataclass
 
 import numpy as np
 
-from convolva.engine.backward import BackwardPass
-from convolva.engine.forward import ForwardPass, Saved, new_image
+from convolva.engine.forward import new_image
+from convolva.engine.halves import halved
+from convolva.engine.programs import BackwardSteps, CheckedProgram, Fallback, ForwardSteps, Interface, Received
 from convolva.graph.fuse import FusedLayer, Subgraph
 from convolva.graph.nodes import Graph
-from convolva.graph.ops.base import Gradient, WeightTensor
+from convolva.graph.ops.base import WeightTensor
 from convolva.host.precision import Precision
 from convolva.kernels.compiler.dtypes import F32
-from convolva.kernels.compiler.images import Image
-from convolva.kernels.compiler.memory import Address, Buffer, MemoryPool, address_of, new_buffer
-from convolva.kernels.compiler.program import ABSENT, Program, Schedule
-from convolva.kernels.compiler.rounding import CACHE_LINE, round_up
-from convolva.kernels.operations import pointwise, reorder, winograd
+from convolva.kernels.compiler.memory import Buffer, MemoryPool, new_buffer
+from convolva.kernels.compiler.program import Schedule
+from convolva.kernels.operations import winograd
 from convolva.kernels.operations.outliers import OutlierTest
-from convolva.kernels.operations.pointwise import Formula
 from convolva.kernels.operations.weight_cache import CacheGetter, Derivations
 
 
@@ -41,6 +40,7 @@ class CompiledSubgraph:
     """Images are (n, h, w, c). Each weight is contiguous or channels-last, with the `strides` given for its node.
 
     If it `caches`, what it derives from the weights is left to `derivations`. Otherwise it packs them at every run.
+    A pass whose values do not suit float16 runs again in float32.
     """
 
     def __init__(
@@ -54,19 +54,14 @@ class CompiledSubgraph:
         differentiable: Set[int] = frozenset(),
         caches: bool = False,
     ) -> None:
+        inputs = {node: _received(graph, node, how) for node, how in zip(subgraph.inputs, formats, strict=True)}
         weights = {
             node: WeightTensor(new_buffer(math.prod(graph[node].shape)), strides[node]) for node in subgraph.weights
         }
-        images = {node: new_image(graph[node]) for node in subgraph.outputs}
-        self.outputs = list(images.values())
-        inputs: list[Buffer] = []
-        received: list[tuple[Image, InputFormat]] = []
-        for node, how in zip(subgraph.inputs, formats, strict=True):
-            images[node], buffers = _receive(s, raw := new_image(graph[node]), how)
-            received.append((raw, how))
-            inputs += buffers
+        outputs = {node: new_image(graph[node]) for node in subgraph.outputs}
         buffers, positions = [w.data.buffer for w in weights.values()], {node: i for i, node in enumerate(weights)}
-        self.derivations = Derivations(s.isa, buffers)
+        self.outputs = list(outputs.values())
+        self.derivations = derivations = Derivations(s.isa, buffers)
 
         def cached(layer: FusedLayer) -> CacheGetter | None:
             if not caches:
@@ -74,105 +69,88 @@ class CompiledSubgraph:
             parts = [part for part in (layer.core, layer.norm) if part]
             layouts = [w if w is None else (graph[w].shape, strides[w]) for part in parts for w in part.node.weights]
             name = *(part.op for part in parts), *layouts
-            return self.derivations.getter(name, tuple(positions[node] for node in layer.weights))
+            return derivations.getter(name, tuple(positions[node] for node in layer.weights))
 
-        saved = ForwardPass(graph, precision, weights, images, cached, differentiable).schedule(s, subgraph.layers)
-        pause = len(s.steps)
+        given = Interface(graph, subgraph, precision, inputs, weights, outputs, differentiable, cached)
+        narrows = precision == "fast" and s.isa.stores_halves and not s.direct
+        halves, blank = halved(graph, subgraph, s) if narrows else set(), s.fresh()
+        forward = ForwardSteps.of(s, given, halves)
+        derived = [item.address.buffer for item in derivations.items]
+        passed = [buffer for x in inputs.values() for buffer in x.buffers]
+        passed += [*buffers, *(y.data.buffer for y in self.outputs), *derived]
 
+        def widened() -> _Passes:
+            steps = ForwardSteps.of(blank.fresh(), given, set())
+            assert len(derivations.items) == len(derived)  # no method may depend on a storage type
+            return _Passes(given, passed, steps, set())
+
+        self._passes = Fallback(usual := _Passes(given, passed, forward, halves), widened)
         self.graded_outputs = [i for i, node in enumerate(subgraph.outputs) if node in differentiable]
-        given = {node: images[node].blank() for node in subgraph.outputs if node in differentiable}
-        wanted = {node: images[node].blank() for node in subgraph.inputs if node in differentiable}
-        self._returned = _schedule_backward(s, graph, saved, differentiable, given, wanted, strides)
         # Each use of a weight has a gradient of its own, so this may name a node twice.
-        self.gradients = [result.node for result in self._returned]
-
-        passed = [*inputs, *buffers, *(y.data.buffer for y in self.outputs)]
-        passed += [item.address.buffer for item in self.derivations.items]
-        later = [*(dy.data.buffer for dy in given.values()), *(result.buffer for result in self._returned)]
-        self._program, self._absent = Program(s, [*passed, *later], pause), [ABSENT] * len(later)
-        self._outlier_tests = _outlier_tests(s, received, inputs) if winograd.is_in(s) else {}
-        self.needed_later = self._program.uses(part=1)[: len(passed)]
+        self.gradients, self.needed_later = usual.gradients, usual.needed_later
+        place = {buffer: position for position, buffer in enumerate(passed)}
+        tested = [x for x in inputs.values() if x.raw.dtype == F32] if halves or winograd.is_in(s) else []
+        self._outlier_tests = {place[x.raw.data.buffer]: _outlier_test(s, x) for x in tested}
+        updated = (weights[node].data.buffer for node in subgraph.updated_weights if halves)
+        self._updated = {place[buffer]: buffer.nbytes for buffer in updated}
 
     def forward(self, addresses: Sequence[int], memory: MemoryPool) -> np.ndarray:
-        """Given the inputs, weights, outputs and derived items in turn. Returns the arena that `backward` needs."""
+        """Given the inputs, weights, outputs and derived items in turn. Returns the memory that `backward` needs."""
         if any(test(addresses[position]) for position, test in self._outlier_tests.items()):
             raise Outliers
-        arena = memory.take(self._program.arena_bytes)
-        self._program.run_at([*addresses, *self._absent], arena)
-        return arena
+        before = {addresses[i]: ctypes.string_at(addresses[i], nbytes) for i, nbytes in self._updated.items()}
 
-    def backward(self, addresses: Sequence[int], arena: np.ndarray, memory: MemoryPool) -> list[np.ndarray]:
+        def attempt(passes: _Passes) -> np.ndarray | None:
+            if (kept := passes.forward.run(addresses, memory)) is None:
+                for address, statistics in before.items():
+                    ctypes.memmove(address, statistics, len(statistics))
+            return kept
+
+        kept, is_wide = self._passes.run(attempt)
+        kept[0] = is_wide  # over the flag, which has done its job
+        return kept
+
+    def backward(self, addresses: Sequence[int], kept: np.ndarray, memory: MemoryPool) -> list[np.ndarray]:
         """An array for each of `gradients`.
 
         `addresses` are those of `forward`, `ABSENT` unless `needed_later`, and then the graded outputs' gradients.
         """
-        block = memory.take(self._returned[-1].stop if self._returned else 0)
-        start = address_of(block)
-        self._program.run_at([*addresses, *(start + result.start for result in self._returned)], arena, part=1)
-        return [np.ndarray(r.shape, np.float32, block, r.start, r.strides) for r in self._returned]
+        return (self._passes.wide() if kept[0] else self._passes.usual).backward(addresses, kept, memory)
 
 
-def _receive(s: Schedule, raw: Image, how: InputFormat) -> tuple[Image, list[Buffer]]:
-    """An input as the layers read it, and the buffers that the caller passes for it."""
-    if how == InputFormat():
-        return raw, [raw.data.buffer]
-    normalisation = [new_buffer(raw.channels), new_buffer(raw.channels)] if how.normalised else []
-    reorder.to_image(s, raw.data, image := raw.blank(), how.planar, *normalisation)
-    return image, [address.buffer for address in (raw.data, *normalisation)]
+def _received(graph: Graph, node: int, how: InputFormat) -> Received:
+    raw = new_image(graph[node])
+    return Received(raw, how.planar, (new_buffer(raw.channels), new_buffer(raw.channels)) if how.normalised else ())
 
 
-def _outlier_tests(
-    s: Schedule, received: Sequence[tuple[Image, InputFormat]], passed: list[Buffer]
-) -> dict[int, OutlierTest]:
-    """For each input of floats, by its place among the `passed` buffers."""
-    tests = {}
-    for raw, how in received:
-        if raw.dtype == F32:
-            images, channels = (raw.batch * raw.channels, 1) if how.planar else (raw.batch, raw.channels)
-            tests[passed.index(raw.data.buffer)] = OutlierTest(Schedule(s.isa, s.threads), images, raw.area, channels)
-    return tests
+def _outlier_test(s: Schedule, x: Received) -> OutlierTest:
+    images, channels = (x.raw.batch * x.raw.channels, 1) if x.planar else (x.raw.batch, x.raw.channels)
+    return OutlierTest(s.fresh(), images, x.raw.area, channels)
 
 
-@dataclass(frozen=True)
-class _Returned:
-    """A gradient that the backward pass returns. They all lie in one block of memory."""
+class _Passes:
+    """A forward program, and the backward ones that can follow it."""
 
-    node: int
-    buffer: Buffer
-    start: int
-    shape: tuple[int, ...]
-    strides: tuple[int, ...] | None
+    def __init__(self, given: Interface, passed: Sequence[Buffer], forward: ForwardSteps, halves: Set[int]) -> None:
+        blank, saved = forward.s.fresh(), forward.saved
+        steps = BackwardSteps.of(blank.fresh(), given, saved, halves)
+        later, known = steps.s.buffers, set(passed)
+        kept = [b for b in forward.s.buffers if b in later and b.content is None and b not in known] if later else []
+        self.forward = CheckedProgram(forward.s, forward.intact, passed, kept)
+        self.gradients = [result.node for result in steps.returned]
+        self.needed_later = [buffer in later for buffer in passed]
+        self._returned, left = steps.returned, self.forward.results.buffers
 
-    @property
-    def stop(self) -> int:
-        return self.start + round_up(self.buffer.nbytes, CACHE_LINE)
+        def compiled(steps: BackwardSteps) -> CheckedProgram:
+            results = [result.data.buffer for result in steps.returned]
+            return CheckedProgram(steps.s, steps.intact, [*passed, *steps.given, *left], results)
 
+        self._backward = Fallback(
+            compiled(steps), lambda: compiled(BackwardSteps.of(blank.fresh(), given, saved, set()))
+        )
 
-def _schedule_backward(
-    s: Schedule,
-    graph: Graph,
-    saved: Sequence[Saved],
-    differentiable: Set[int],
-    given: Mapping[int, Image],
-    wanted: Mapping[int, Image],
-    strides: Mapping[int, tuple[int, ...]],
-) -> list[_Returned]:
-    """From the `given` gradients of outputs to the `wanted` ones of inputs, and to those of the weights."""
-    results: list[_Returned] = []
-
-    def returned(node: int, data: Address, shape: tuple[int, ...], strides: tuple[int, ...] | None) -> Address:
-        results.append(_Returned(node, data.buffer, results[-1].stop if results else 0, shape, strides))
-        return data
-
-    def new_gradient(node: int) -> Address:
-        shape = graph[node].shape
-        return returned(node, new_buffer(math.prod(shape)), shape, tuple(map(F32.nbytes, strides[node])))
-
-    gradients = {node: Gradient(dy, owned=False) for node, dy in given.items()}
-    BackwardPass(s, differentiable, gradients, new_gradient, wanted).schedule(saved)
-    for node, dx in wanted.items():
-        if node in gradients:
-            if gradients[node].image != dx:
-                pointwise.apply(s, Formula(gradients[node].image), dx)
-            returned(node, dx.data, dx.shape, None)
-    return results
+    def backward(self, addresses: Sequence[int], kept: np.ndarray, memory: MemoryPool) -> list[np.ndarray]:
+        addresses = [*addresses, *self.forward.results.addresses(kept)]
+        block, _ = self._backward.run(lambda program: program.run(addresses, memory))
+        places = zip(self._returned, self._backward.usual.results.starts[1:], strict=True)
+        return [np.ndarray(result.shape, np.float32, block, start, result.strides) for result, start in places]

@@ -2,24 +2,28 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Mapping, Sequence, Set
 from dataclasses import dataclass, replace
 
+from convolva.engine.halves import Watch
 from convolva.engine.placement import Alias, crossing, find_aliases, find_dense_pairs, group_by_chunk
 from convolva.graph.fuse import FusedLayer
 from convolva.graph.nodes import Graph, Node
 from convolva.graph.ops import Conv
 from convolva.graph.ops.base import FusingOp, Operands, WeightTensor
 from convolva.host.precision import Precision
+from convolva.kernels.compiler.dtypes import F16
 from convolva.kernels.compiler.images import Image
 from convolva.kernels.compiler.memory import Address
 from convolva.kernels.compiler.program import Schedule
-from convolva.kernels.operations import dense_pair, pointwise
+from convolva.kernels.operations import dense_pair, half_range, pointwise
 from convolva.kernels.operations.batch_norm import Affine
 from convolva.kernels.operations.dense_pair import Dense
 from convolva.kernels.operations.epilogue import Epilogue
+from convolva.kernels.operations.half_range import NoiseGain
 from convolva.kernels.operations.pointwise import Formula
-from convolva.kernels.operations.weight_cache import CacheGetter
+from convolva.kernels.operations.weight_cache import CacheGetter, uncached
 
 
 @dataclass(frozen=True)
@@ -31,6 +35,7 @@ class Saved:
     formula: Formula | None = None  # what came between the core and the pool
     affine: Affine | None = None  # of a norm that was not folded into the core
     pool: Operands | None = None
+    gain: NoiseGain | None = None  # if it read float16
 
 
 def new_image(node: Node, batch: int = 0) -> Image:
@@ -47,6 +52,7 @@ class ForwardPass:
     images: dict[int, Image]  # of the whole batch. It starts with the inputs and outputs
     cached: Callable[[FusedLayer], CacheGetter | None]
     differentiable: Set[int]  # nodes that will have a gradient
+    watch: Watch
 
     def schedule(self, s: Schedule, layers: Sequence[FusedLayer]) -> list[Saved]:
         """Returns what the layers that take the whole batch at once have saved. In training that is all of them."""
@@ -84,9 +90,12 @@ class ForwardPass:
         saved = []
         for layer in layers:
             if first := pairs.get(layer.inputs[0]):
-                dense_pair.forward(s, image(first.inputs[0]), *(self._dense(s, each, image) for each in (first, layer)))
+                x, (one, two) = image(first.inputs[0]), (self._dense(s, each, image) for each in (first, layer))
+                dense_pair.forward(s, x, one, two)
+                self.watch.image(s, two.output, self._gain(s, first, x, one.convolution.gain), layer.output)
             elif layer.output not in pairs:
                 saved.append(self._layer(s, layer, image))
+                self.watch.image(s, image(layer.output), saved[-1].gain, layer.output)
         return saved
 
     def _dense(self, s: Schedule, layer: FusedLayer, image: Callable[[int], Image]) -> Dense:
@@ -97,6 +106,19 @@ class ForwardPass:
         addend = None if layer.addend is None else image(layer.addend)
         return Dense(op.convolution(core, gain), Epilogue(bias, addend, layer.activation), core.output)
 
+    def _gain(self, s: Schedule, layer: FusedLayer, x: Image, scale: Address | None) -> NoiseGain | None:
+        """Of a layer's filters and the `scale` of its norm, if its input `x` is in float16."""
+        if x.dtype != F16:
+            return None
+        weights, length, filters = None, 1, self.graph[layer.output].image[1]
+        if layer.core and (node := layer.core.node.weights[0]) is not None:
+            weights, length = self.weights[node].data, math.prod(self.graph[node].shape) // filters
+
+        def derive(s: Schedule, values: Address) -> None:
+            half_range.measure_gain(s, weights, length, scale, NoiseGain(values, filters))
+
+        return NoiseGain((self.cached(layer) or uncached)(s, "noise gain", filters, derive), filters)
+
     def _operands(self, layer: FusedLayer, node: Node, inputs: Sequence[Image], output: Image) -> Operands:
         weights = [None if weight is None else self.weights[weight] for weight in node.weights]
         return Operands(inputs, weights, output, self.precision, self.cached(layer))
@@ -105,9 +127,9 @@ class ForwardPass:
         inputs, output = [image(node) for node in layer.inputs], image(layer.output)
         addend = None if layer.addend is None else image(layer.addend)
         if layer.core is None:
-            return self._pointwise(s, layer, inputs[0], addend, output)
+            return self._pointwise(s, layer, inputs[0], addend, output, inputs[0])
         op, node = layer.core.op, layer.core.node
-        y = new_image(replace(node, dtype=output.dtype), output.batch) if layer.pool else output
+        y = new_image(self.graph[layer.nodes[0]], output.batch) if layer.pool else output
         core = self._operands(layer, node, inputs, y)
         if isinstance(op, FusingOp):
             return self._fused(s, layer, op, core, addend, output)
@@ -120,16 +142,19 @@ class ForwardPass:
         """With as much of the layer in the core's epilogue as may be. The core's output is the pool's input."""
         y, trains = core.output, layer.output in self.differentiable
         if layer.uses_batch_statistics or (trains and (layer.norm or not layer.activation.slope_shows_in_output)):
-            op.forward(s, core := replace(core, output=y.blank()))  # for the statistics, or for the backward pass
-            saved = replace(self._pointwise(s, layer, core.output, addend, y), core=core)
+            z = y.blank(self.graph[layer.nodes[0]].dtype)  # for the statistics, or for the backward pass
+            op.forward(s, core := replace(core, output=z))
+            self.watch.image(s, z, by_image=not layer.uses_batch_statistics)
+            saved = replace(self._pointwise(s, layer, z, addend, y, core.inputs[0]), core=core)
         else:
-            gain, bias = self._folded(s, layer, op, core)
+            scale, bias = self._folded(s, layer, op, core)
+            gain = self._gain(s, layer, core.inputs[0], scale)
             if layer.pool and not trains and op.can_pool(s, core):
                 epilogue = Epilogue(bias, activation=layer.activation, pools=True)
-                op.forward_fused(s, replace(core, output=output), gain, epilogue)
-                return Saved(layer)
-            op.forward_fused(s, core, gain, Epilogue(bias, addend, layer.activation))
-            saved = Saved(layer, core, Formula(y, activation=layer.activation))
+                op.forward_fused(s, replace(core, output=output), scale, epilogue)
+                return Saved(layer, gain=gain)
+            op.forward_fused(s, core, scale, Epilogue(bias, addend, layer.activation))
+            saved = Saved(layer, core, Formula(y, activation=layer.activation), gain=gain)
         if layer.pool is None:
             return saved
         layer.pool.op.forward(s, pool := self._operands(layer, layer.pool.node, [y], output))
@@ -147,9 +172,14 @@ class ForwardPass:
             return None
         return layer.norm.op.forward(s, self._operands(layer, layer.norm.node, [x], y), offset)
 
-    def _pointwise(self, s: Schedule, layer: FusedLayer, x: Image, addend: Image | None, y: Image) -> Saved:
-        """The layer's norm, sum and activation, in a pass of their own."""
-        affine = self._affine(s, layer, x, y, offset=None)
-        scale, shift = (affine.scale, affine.shift) if affine else (None, None)
+    def _pointwise(
+        self, s: Schedule, layer: FusedLayer, x: Image, addend: Image | None, y: Image, source: Image
+    ) -> Saved:
+        """The layer's norm, sum and activation, in a pass of their own. Its core has made `x` of `source`."""
+        scale = shift = None
+        if affine := self._affine(s, layer, x, y, offset=None):
+            scale, shift = affine.scale, affine.shift
+            self.watch.norm(s, x, affine)
         pointwise.apply(s, formula := Formula(x, scale, shift, addend=addend, activation=layer.activation), y)
-        return Saved(layer, formula=formula, affine=affine)
+        gain = self._gain(s, layer, source, scale) if layer.core or affine else None
+        return Saved(layer, formula=formula, affine=affine, gain=gain)

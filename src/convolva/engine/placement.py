@@ -10,6 +10,7 @@ from itertools import groupby, pairwise
 from convolva.graph.fuse import FusedLayer
 from convolva.graph.nodes import Graph
 from convolva.graph.ops import Conv
+from convolva.kernels.compiler.dtypes import F32
 from convolva.kernels.compiler.program import Schedule
 from convolva.kernels.compiler.rounding import ceil_div
 
@@ -53,6 +54,11 @@ def find_aliases(graph: Graph, layers: Sequence[FusedLayer], given: Set[int]) ->
     return aliases
 
 
+def outermost(node: int, aliases: Mapping[int, Alias]) -> int:
+    """The node whose memory this one lies in."""
+    return outermost(aliases[node].host, aliases) if node in aliases else node
+
+
 def find_dense_pairs(graph: Graph, layers: Sequence[FusedLayer], needed: Set[int]) -> dict[int, FusedLayer]:
     """By its output, each pointwise layer that widens an image for the next pointwise layer alone.
 
@@ -85,7 +91,7 @@ def group_by_chunk(graph: Graph, layers: Sequence[FusedLayer], s: Schedule) -> G
     for layer in reversed(layers):
         node = layer.core.node if layer.core else graph[layer.output]
         _, channels, height, width = node.image
-        area, nbytes = max(area, height * width), max(nbytes, node.dtype.nbytes(channels * height * width))
+        area, nbytes = max(area, height * width), max(nbytes, F32.nbytes(channels * height * width))
         wanted = max(ceil_div(_AMORTISING_PIXELS, area), s.isa.l2_bytes // nbytes)
         alone = even and share * area >= _FEWEST_PIXELS
         sizes[layer.output] = min(1 << (wanted - 1).bit_length(), share) if alone else 0
@@ -94,9 +100,5 @@ def group_by_chunk(graph: Graph, layers: Sequence[FusedLayer], s: Schedule) -> G
 
 def crossing(groups: Groups, aliases: Mapping[int, Alias]) -> set[int]:
     """The nodes that more than one group touches, which must hold the whole batch."""
-
-    def root(node: int) -> int:
-        return root(aliases[node].host) if node in aliases else node
-
-    touched = ({root(node) for layer in group for node in (*layer.images, layer.output)} for _, group in groups)
+    touched = ({outermost(n, aliases) for layer in group for n in (*layer.images, layer.output)} for _, group in groups)
     return {node for node, count in Counter(node for each in touched for node in each).items() if count > 1}

@@ -72,6 +72,13 @@ class Subgraph:
     def weights(self) -> list[int]:
         return list(dict.fromkeys(node for layer in self.layers for node in layer.weights))
 
+    @property
+    def updated_weights(self) -> list[int]:
+        """Those that a forward pass writes to."""
+        parts = [part for layer in self.layers for part in (layer.core, layer.norm) if part]
+        nodes = (part.node.weights[position] for part in parts for position in part.op.updated_weights)
+        return [node for node in nodes if node is not None]
+
 
 def _extended(graph: Graph, layer: FusedLayer, index: int) -> FusedLayer | None:
     """The layer with the node that consumes its output taken in, if that fits its formula."""

@@ -72,6 +72,9 @@ class Gradients(Protocol):
     def of_input(self, position: int) -> tuple[Image, Image | None] | None:
         """If it is wanted: where to write it, and the share of the input's other users, which must be added in."""
 
+    def blank(self, position: int) -> Image:
+        """A new image, of the shape and type that suit that input's."""
+
     def give(self, position: int, image: Image, owned: bool) -> None:
         """Hand over a finished share instead. That costs a pass only if the input has other users."""
 
@@ -124,6 +127,8 @@ class NativeOp(Op, ABC):
 class CoreOp(NativeOp):
     """An operation with a kernel of its own."""
 
+    takes_halves: ClassVar[bool] = False  # whether `fast` may store its images, and their gradients, in float16
+
     @abstractmethod
     def forward(self, s: Schedule, operands: Operands) -> None: ...
 
@@ -161,6 +166,8 @@ class FusingOp(CoreOp):
 
 class NormOp(NativeOp):
     """An operation that comes to a scale and a shift for each channel, which the engine applies or folds in."""
+
+    standardises: ClassVar[bool] = False  # so that it keeps values and gradients from dwindling
 
     @property
     def uses_batch_statistics(self) -> bool:

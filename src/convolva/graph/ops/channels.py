@@ -31,6 +31,7 @@ def _parts(whole: Image, like: Sequence[Image]) -> list[Image]:
 @dataclass(frozen=True)
 class Concat(CoreOp):
     kind = "concat"
+    takes_halves = True
 
     def output_shape(self, inputs: Sequence[BatchShape]) -> BatchShape:
         batch, _, height, width = inputs[0]
@@ -59,6 +60,7 @@ class ChannelSlice(CoreOp):
     count: int
 
     kind = "slice"
+    takes_halves = True
     has_backward = False
 
     def output_shape(self, inputs: Sequence[BatchShape]) -> BatchShape:

@@ -34,6 +34,8 @@ class Conv(FusingOp):
     groups: int = 1
     dense: bool = False
 
+    takes_halves = True
+
     @property
     def kind(self) -> str:
         return "dense" if self.dense else "depthwise conv" if 1 < self.groups == self.channels else "conv"

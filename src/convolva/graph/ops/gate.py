@@ -20,6 +20,7 @@ class Gate(CoreOp):
     """Images times a factor for each of their channels. Inputs: (n, c, h, w) and (n, c, 1, 1)."""
 
     kind = "gate"
+    takes_halves = True
 
     def forward(self, s: Schedule, operands: Operands) -> None:
         x, gate = operands.inputs

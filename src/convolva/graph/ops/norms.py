@@ -37,6 +37,7 @@ class BatchNorm(NormOp):
     training: bool
 
     kind = "batch norm"
+    standardises = True
 
     @property
     def uses_batch_statistics(self) -> bool:

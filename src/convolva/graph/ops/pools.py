@@ -21,6 +21,8 @@ if TYPE_CHECKING:
 class _OverRanges(CoreOp):
     maximum: bool  # or else an average
 
+    takes_halves = True
+
     @property
     def kind(self) -> str:
         return "max pool" if self.maximum else "average pool"
@@ -43,16 +45,15 @@ class _OverRanges(CoreOp):
     def forward(self, s: Schedule, operands: Operands) -> None:
         pooling.pool(s, operands.inputs[0], operands.output, *self._both_ranges(operands), self.maximum)
 
-    def input_gradient(self, s: Schedule, operands: Operands, dy: Image) -> Image:
-        x, dx = operands.inputs[0], operands.inputs[0].blank()
+    def input_gradient(self, s: Schedule, operands: Operands, dy: Image, dx: Image) -> Image:
         if self.maximum:
-            pooling.maximum_gradient(s, x, operands.output, dy, dx, *self._both_ranges(operands))
+            pooling.maximum_gradient(s, operands.inputs[0], operands.output, dy, dx, *self._both_ranges(operands))
         else:
             pooling.average_gradient(s, dy, dx, *self._both_ranges(operands))
         return dx
 
     def backward(self, s: Schedule, operands: Operands, dy: Gradient, gradients: Gradients) -> None:
-        gradients.give(0, self.input_gradient(s, operands, dy.image), owned=True)
+        gradients.give(0, self.input_gradient(s, operands, dy.image, gradients.blank(0)), owned=True)
 
 
 @dataclass(frozen=True)

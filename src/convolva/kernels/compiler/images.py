@@ -107,9 +107,9 @@ class Image:
     def pixel_bytes(self) -> int:
         return self.dtype.nbytes(self.channels)
 
-    def blank(self) -> Image:
-        """A new image of this shape, in float32."""
-        return Image.new(*self.shape)
+    def blank(self, dtype: DType = F32) -> Image:
+        """A new image of this shape."""
+        return Image.new(*self.shape, dtype)
 
     def some_channels(self, first: int, count: int) -> Image:
         return replace(self, data=self.data + first, channels=count)
@@ -128,12 +128,6 @@ def require_shape(shape: tuple[int, ...], *images: Image | None) -> None:
     for image in images:
         if image is not None and image.shape != shape:
             raise ValueError(f"expected an image of shape {shape}, got {image.shape}")
-
-
-def require_dtype(dtype: DType, *images: Image | None) -> None:
-    for image in images:
-        if image is not None and image.dtype != dtype:
-            raise TypeError(f"expected an image of {dtype}, got one of {image.dtype}")
 
 
 class Matrix(NamedTuple):

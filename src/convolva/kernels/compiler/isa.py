@@ -40,6 +40,7 @@ class InstructionSet:
     l1_bytes: int = 16 << 10  # what can be counted on to stay in a core's first-level cache
     l2_bytes: int = 512 << 10  # and in its second
     costs: Costs = Costs()
+    stores_halves: bool = False  # whether `fast` may keep images in float16: the tests of its range are written for x86
 
     def lanes_of(self, dtype: DType) -> int:
         return self.lanes * F32.bits // dtype.bits
@@ -53,8 +54,10 @@ class InstructionSet:
         return count % self.lanes != 0
 
 
-AVX512 = InstructionSet("avx512", "x86_64", "skylake-avx512", ("avx512bw", "avx512dq", "avx512vl"), 16, 32)
-AVX2 = InstructionSet("avx2", "x86_64", "haswell", ("avx2", "fma"), 8, 16)
+AVX512 = InstructionSet(
+    "avx512", "x86_64", "skylake-avx512", ("avx512bw", "avx512dq", "avx512vl"), 16, 32, stores_halves=True
+)
+AVX2 = InstructionSet("avx2", "x86_64", "haswell", ("avx2", "fma", "f16c"), 8, 16, stores_halves=True)
 NEON = InstructionSet("neon", "aarch64", "generic", (), 4, 32)
 
 INSTRUCTION_SETS = {isa.name: isa for isa in (AVX512, AVX2, NEON)}  # best first

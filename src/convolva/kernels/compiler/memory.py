@@ -8,8 +8,9 @@ from __future__ import annotations
 import threading
 import weakref
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 
 import numpy as np
 
@@ -125,6 +126,18 @@ def zeros(elements: int) -> Address:
     array = empty(elements)
     array.fill(0)
     return constant(array)
+
+
+class Block:
+    """Buffers side by side in one piece of memory, which outlives the program that it is passed to."""
+
+    def __init__(self, buffers: Sequence[Buffer]) -> None:
+        self.buffers = buffers
+        *self.starts, self.nbytes = accumulate((round_up(b.nbytes, CACHE_LINE) for b in buffers), initial=0)
+
+    def addresses(self, memory: np.ndarray) -> list[int]:
+        base = address_of(memory)
+        return [base + start for start in self.starts]
 
 
 @dataclass

@@ -24,7 +24,7 @@ from convolva.kernels.compiler.memory import Address, Buffer, address_of, alloca
 from convolva.kernels.compiler.rounding import ceil_div
 from convolva.kernels.compiler.routine import Routine
 
-ABSENT = -1  # in place of the address of a buffer that a part does not use
+ABSENT = -1  # in place of the address of a buffer that no step uses
 _TASK_BYTES = 64 << 10  # a task that streams less memory than this is not worth handing out
 
 
@@ -64,6 +64,10 @@ class Step:
     owner: int  # the thread that runs all of its tasks, or -1 for the whole team
     condition: Address | None  # of an int64; where that is 0 by the time of the step, it has no tasks
 
+    @property
+    def buffers(self) -> list[Buffer]:
+        return [word.buffer for word in (self.condition, *self.words) if isinstance(word, Address)]
+
 
 @dataclass
 class Schedule:
@@ -75,6 +79,15 @@ class Schedule:
     steps: list[Step] = field(default_factory=list)
     owner: int = -1
     condition: Address | None = None
+
+    @property
+    def buffers(self) -> dict[Buffer, None]:
+        """Those that its steps touch, in order."""
+        return {buffer: None for step in self.steps for buffer in step.buffers}
+
+    def fresh(self) -> Schedule:
+        """An empty one for the same processor."""
+        return Schedule(self.isa, self.threads, self.direct)
 
     def only_if(self, condition: Address) -> Schedule:
         """Adds steps that are skipped while the int64 at `condition`, which an earlier step writes, is 0."""
@@ -106,14 +119,13 @@ class Schedule:
         return self.partition(total, max(1, _TASK_BYTES // bytes_each, total // (8 * self.threads)))
 
 
-def _lifetimes(steps: Sequence[Step], pause: int) -> tuple[dict[Buffer, tuple[int, int]], dict[Buffer, int]]:
+def _lifetimes(steps: Sequence[Step]) -> tuple[dict[Buffer, tuple[int, int]], dict[Buffer, int]]:
     """Each buffer's first and last step, and the one thread that uses it, or -1."""
     lifetimes: dict[Buffer, tuple[int, int]] = {}
     owners: dict[Buffer, int] = {}
     for i, step in enumerate(steps):
-        for buffer in (word.buffer for word in (step.condition, *step.words) if isinstance(word, Address)):
-            first = lifetimes.get(buffer, (i, i))[0]
-            lifetimes[buffer] = first, len(steps) if first < pause <= i else i
+        for buffer in step.buffers:
+            lifetimes[buffer] = lifetimes.get(buffer, (i, i))[0], i
             owners[buffer] = step.owner if owners.get(buffer, step.owner) == step.owner else -1
     # Steps of different owners run at the same time, whatever their order here.
     shared = [-1, *(i for i, step in enumerate(steps) if step.owner < 0), len(steps)]
@@ -125,19 +137,14 @@ def _lifetimes(steps: Sequence[Step], pause: int) -> tuple[dict[Buffer, tuple[in
 
 
 class Program:
-    """Compiled steps. `passed` buffers come with each run, and the others without content share an arena.
+    """Compiled steps. `passed` buffers come with each run, and the others without content share an arena."""
 
-    With a `pause`, the steps before and after it are two parts that run separately on one arena. The second part
-    leaves whatever it needs from the first intact, so it may run again.
-    """
-
-    def __init__(self, schedule: Schedule, passed: Sequence[Buffer] = (), pause: int | None = None) -> None:
+    def __init__(self, schedule: Schedule, passed: Sequence[Buffer] = ()) -> None:
         self.isa, self.threads, self.passed = schedule.isa, schedule.threads, list(passed)
         steps = schedule.steps
-        pause = len(steps) if pause is None else pause
         self.scratch_bytes = max((step.scratch_bytes for step in steps), default=0)
 
-        lifetimes, owners = _lifetimes(steps, pause)
+        lifetimes, owners = _lifetimes(steps)
         self.fixed = [buffer for buffer in lifetimes if buffer.content is not None]
         for buffer in (*self.fixed, *self.passed):
             lifetimes.pop(buffer, None)
@@ -152,9 +159,10 @@ class Program:
         self._fixed = np.array([0, *(address_of(b.content) for b in self.fixed if b.content is not None)], np.int64)
 
         slots = {buffer: slot for slot, buffer in enumerate([*self.fixed, *self.planned, *self.passed], 1)}
-        self._parts = [self._encode(part, slots) for part in (steps[:pause], steps[pause:])]
+        self._numbers, self._bases = self._encode(steps, slots)
+        self._steps = len(steps)
 
-    def _encode(self, steps: Sequence[Step], slots: dict[Buffer, int]) -> tuple[np.ndarray, np.ndarray, int]:
+    def _encode(self, steps: Sequence[Step], slots: dict[Buffer, int]) -> np.ndarray:
         """Each word as a number, and the slot of the buffer whose address is to be added to it."""
         words = [(0, 0)] * HEADER
         for step in steps:
@@ -166,13 +174,7 @@ class Program:
                     words.append((struct.unpack("i", struct.pack("f", word))[0], 0))
                 else:
                     words.append((word or 0, 0))
-        numbers, bases = np.array(words, np.int64).T.copy()
-        return numbers, bases, len(steps)
-
-    def uses(self, part: int) -> list[bool]:
-        """For each passed buffer, whether that part touches it."""
-        first = 1 + len(self.fixed) + len(self.planned)
-        return np.isin(np.arange(first, first + len(self.passed)), self._parts[part][1]).tolist()
+        return np.array(words, np.int64).T.copy()
 
     def place(self, arena: np.ndarray) -> np.ndarray:
         """The address of each planned buffer."""
@@ -180,23 +182,22 @@ class Program:
             raise ValueError("the arena is too small")
         return self._offsets + address_of(arena)
 
-    def run(self, arrays: Sequence[np.ndarray | None] = (), arena: np.ndarray | None = None, part: int = 0) -> None:
-        """Run on an array for each passed buffer, or None for one that this part does not use."""
+    def run(self, arrays: Sequence[np.ndarray | None] = (), arena: np.ndarray | None = None) -> None:
+        """Run on an array for each passed buffer, or None for one that no step uses."""
         addresses = []
         for buffer, array in zip(self.passed, arrays, strict=True):
             if array is not None and not buffer.matches(array):
                 wanted = f"{buffer.nbytes} contiguous bytes of {buffer.dtype.numpy}"
                 raise ValueError(f"expected {wanted}, got {array.dtype} {array.shape}")
             addresses.append(ABSENT if array is None else address_of(array))
-        self.run_at(addresses, arena, part)
+        self.run_at(addresses, arena)
 
-    def run_at(self, addresses: Sequence[int], arena: np.ndarray | None = None, part: int = 0) -> None:
+    def run_at(self, addresses: Sequence[int], arena: np.ndarray | None = None) -> None:
         """`run`, for a caller who vouches that each address holds what its buffer describes."""
-        numbers, bases, steps = self._parts[part]
         if len(addresses) != len(self.passed):
             raise ValueError(f"expected {len(self.passed)} addresses, got {len(addresses)}")
         arena = allocate(self.arena_bytes) if arena is None else arena
-        starts = np.concatenate([self._fixed, self.place(arena), np.array(addresses, np.int64)])[bases]
+        starts = np.concatenate([self._fixed, self.place(arena), np.array(addresses, np.int64)])[self._bases]
         if starts.min() == ABSENT:
             raise ValueError("a buffer that these steps use was not passed")
-        launch(numbers + starts, steps, self.scratch_bytes, self.isa, self.threads)
+        launch(self._numbers + starts, self._steps, self.scratch_bytes, self.isa, self.threads)

@@ -55,7 +55,9 @@ class _NormArg(NamedTuple):
     momentum: Real
 
 
-class _AffineArg(NamedTuple):
+class AffineArg(NamedTuple):
+    """`Affine` in a routine."""
+
     scale: Pointer
     shift: Pointer
     mean: Pointer
@@ -77,7 +79,7 @@ def _totals(e: Emitter, sums: SumsArg, channels: Value, c: Strip) -> tuple[Value
     return first.value, second.value
 
 
-def _write_affine(e: Emitter, norm: _NormArg, mean: Value, variance: Value, out: _AffineArg, c: Strip) -> None:
+def _write_affine(e: Emitter, norm: _NormArg, mean: Value, variance: Value, out: AffineArg, c: Strip) -> None:
     inverse = 1.0 / (variance + norm.eps.to(F64)).sqrt()
     scale = _optional(e, norm.weight, c, 1.0) * inverse
     shift = _optional(e, norm.bias, c, 0.0) - mean * scale
@@ -86,7 +88,7 @@ def _write_affine(e: Emitter, norm: _NormArg, mean: Value, variance: Value, out:
 
 
 @routine
-def use_running(e: Emitter, *, norm: _NormArg, offset: Pointer, out: _AffineArg, channels: Value) -> None:
+def use_running(e: Emitter, *, norm: _NormArg, offset: Pointer, out: AffineArg, channels: Value) -> None:
     c = e.strip(e.task * e.lanes, channels)
     _write_affine(e, norm, norm.mean[c].to(F64) - _optional(e, offset, c, 0.0), norm.variance[c].to(F64), out, c)
 
@@ -102,7 +104,7 @@ def sum_moments(e: Emitter, *, x: Matrix, pivot: Floats, sums: SumsArg, channels
 
 
 @routine
-def use_moments(e: Emitter, *, norm: _NormArg, pivot: Floats, sums: SumsArg, out: _AffineArg, channels: Value) -> None:
+def use_moments(e: Emitter, *, norm: _NormArg, pivot: Floats, sums: SumsArg, out: AffineArg, channels: Value) -> None:
     c, count = e.strip(e.task * e.lanes, channels), sums.rows.total.to(F64)
     first, second = (moment / count for moment in _totals(e, sums, channels, c))
     mean, variance = pivot[c].to(F64) + first, e.max(second - first * first, 0.0)
@@ -127,7 +129,7 @@ def use_gradient_sums(
     e: Emitter,
     *,
     sums: SumsArg,
-    affine: _AffineArg,
+    affine: AffineArg,
     weight: Pointer,
     bias: Pointer,
     slope: Pointer,

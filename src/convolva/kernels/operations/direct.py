@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from convolva.kernels.compiler.dtypes import F32
 from convolva.kernels.compiler.emit import Emitter, Floats, Pointer, Value
-from convolva.kernels.compiler.images import Image, ImageArg, Matrix, Window, require_dtype
+from convolva.kernels.compiler.images import Image, ImageArg, Matrix, Window
 from convolva.kernels.compiler.program import PartitionArg, Schedule
 from convolva.kernels.compiler.rounding import ceil_div
 from convolva.kernels.compiler.routine import routine
@@ -168,7 +168,6 @@ def convolve_transposed(
 
 def transposed(s: Schedule, dy: Image, w: PackedWeights, dx: Image, addend: Image | None, window: Window) -> None:
     """dx = addend + the data gradient: each pixel of `dy` gives the gradient of the patch that it was made from."""
-    require_dtype(F32, dx)  # sums are made in it
     micro, patch = w.micro, Patch.of(dx, window, dx.channels // w.groups)
     block = micro.rows * (8 if WORD.nbytes(w.matrix_words) <= s.isa.l2_bytes else 17)
     images, slack = s.partition(dy.batch, ceil_div(block, dy.area)), WORD.per_cache_line

@@ -7,6 +7,9 @@ almost no cost, and where it is too large the gradient is computed again in floa
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+from itertools import accumulate
+
 from convolva.kernels.compiler.dtypes import F64, I64
 from convolva.kernels.compiler.emit import Emitter, Pointer, Value
 from convolva.kernels.compiler.memory import Address, new_buffer
@@ -56,9 +59,18 @@ def compare_energies(
     drowned[0] = e.select(margin.value >= 0.0, 0, 1)  # a NaN counts too
 
 
+def energies(s: Schedule, runs: Sequence[tuple[Address, int]]) -> tuple[Address, int]:
+    """Parts of the sum of the squares in these runs of memory, and how many there are."""
+    cuts = [s.partition(size, 1 << 16, s.isa.lanes) for _, size in runs]
+    *firsts, count = accumulate((cut.pieces for cut in cuts), initial=0)
+    parts = new_buffer(count, F64)
+    for (values, _), cut, first in zip(runs, cuts, firsts, strict=True):
+        s.add(sum_energy(), cut.pieces, values=values, pieces=cut, out=parts + first)
+    return parts, count
+
+
 def is_drowned(s: Schedule, values: Address, size: int, noise: Address, noises: int) -> Address:
     """A condition for `Schedule.only_if`. `noise` holds the parts of the `rounding_energy` of these values."""
-    pieces, drowned = s.partition(size, 1 << 16, s.isa.lanes), new_buffer(1, I64)
-    s.add(sum_energy(), pieces.pieces, values=values, pieces=pieces, out=(signal := new_buffer(pieces.pieces, F64)))
-    s.add(compare_energies(), 1, signal=signal, signals=pieces.pieces, noise=noise, noises=noises, drowned=drowned)
+    (signal, signals), drowned = energies(s, [(values, size)]), new_buffer(1, I64)
+    s.add(compare_energies(), 1, signal=signal, signals=signals, noise=noise, noises=noises, drowned=drowned)
     return drowned

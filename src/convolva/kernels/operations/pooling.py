@@ -16,7 +16,7 @@ import numpy as np
 
 from convolva.kernels.compiler.dtypes import F32, I64
 from convolva.kernels.compiler.emit import Emitter, Pointer, Strip, Value
-from convolva.kernels.compiler.images import Image, ImageArg, raster, require_dtype, require_shape
+from convolva.kernels.compiler.images import Image, ImageArg, raster, require_shape
 from convolva.kernels.compiler.memory import Address, constant
 from convolva.kernels.compiler.program import Partition, PartitionArg, Schedule
 from convolva.kernels.compiler.rounding import ceil_div
@@ -213,7 +213,7 @@ def route_to_maxima(
                 for i in down.covered(row, longest):
                     for j in across.covered(column, longest):
                         for c, peak, gradient in zip(strips, peaks, waiting, strict=True):
-                            value = x.pixel(n, i, j)[c]
+                            value = x.pixel(n, i, j)[c].to(y.data.dtype).to(F32)  # rounded as its maximum was
                             hit = value.equals(peak) | value.differs(value)
                             share = e.select(hit, gradient.value, 0.0)
                             dx.pixel(n, i, j)[c] = share if tiled else share + dx.pixel(n, i, j)[c]
@@ -224,8 +224,6 @@ def route_to_maxima(
 def maximum_gradient(s: Schedule, x: Image, y: Image, dy: Image, dx: Image, down: Ranges, across: Ranges) -> None:
     require_shape(x.shape, dx)
     require_shape(y.shape, dy)
-    require_dtype(x.dtype, y)  # a maximum is found again by comparing the two
-    require_dtype(F32, dx)  # sums are made in it
     longest = _unrolled(down, across)
     s.add(
         route_to_maxima(longest, down.tile(x.height, longest) and across.tile(x.width, longest)),
