@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping, Sequence, Set
+from collections.abc import Callable, Iterable, Mapping, Sequence, Set
 from dataclasses import dataclass, replace
 
+from convolva.engine.chains import Chain, find_chains
 from convolva.engine.halves import Watch
-from convolva.engine.placement import Alias, crossing, find_aliases, find_dense_pairs, group_by_chunk
+from convolva.engine.placement import Alias, crossing, find_aliases, group_by_chunk
 from convolva.graph.fuse import FusedLayer
 from convolva.graph.nodes import Graph, Node
 from convolva.graph.ops import Conv
@@ -17,12 +18,12 @@ from convolva.kernels.compiler.dtypes import F16
 from convolva.kernels.compiler.images import Image
 from convolva.kernels.compiler.memory import Address
 from convolva.kernels.compiler.program import Schedule
-from convolva.kernels.operations import dense_pair, half_range, pointwise
+from convolva.kernels.operations import half_range, pointwise, strips
 from convolva.kernels.operations.batch_norm import Affine
-from convolva.kernels.operations.dense_pair import Dense
 from convolva.kernels.operations.epilogue import Epilogue
 from convolva.kernels.operations.half_range import NoiseGain
 from convolva.kernels.operations.pointwise import Formula
+from convolva.kernels.operations.strips import Stage
 from convolva.kernels.operations.weight_cache import CacheGetter, uncached
 
 
@@ -86,25 +87,36 @@ class ForwardPass:
                 local[node] = new_image(self.graph[node], len(chunk or ()))
             return local[node]
 
-        pairs = find_dense_pairs(self.graph, layers, {*self.images, *aliases}) if self._only_infers(layers) else {}
+        chains: Iterable[Chain] = (Chain([layer], "") for layer in layers)
+        if self._only_infers(layers):
+            batch = len(chunk) if chunk else self.graph[layers[0].output].shape[0]
+            chains = find_chains(self.graph, layers, {*self.images, *aliases}, s, batch)
         saved = []
-        for layer in layers:
-            if first := pairs.get(layer.inputs[0]):
-                x, (one, two) = image(first.inputs[0]), (self._dense(s, each, image) for each in (first, layer))
-                dense_pair.forward(s, x, one, two)
-                self.watch.image(s, two.output, self._gain(s, first, x, one.convolution.gain), layer.output)
-            elif layer.output not in pairs:
-                saved.append(self._layer(s, layer, image))
-                self.watch.image(s, image(layer.output), saved[-1].gain, layer.output)
+        for chain in chains:
+            *others, last = chain.layers
+            saved.append(self._chain(s, chain, image) if others else self._layer(s, last, image))
+            self.watch.image(s, image(last.output), saved[-1].gain, last.output)
         return saved
 
-    def _dense(self, s: Schedule, layer: FusedLayer, image: Callable[[int], Image]) -> Dense:
+    def _chain(self, s: Schedule, chain: Chain, image: Callable[[int], Image]) -> Saved:
+        x, *gate = map(image, chain.layers[0].inputs)
+        layers = chain.layers[len(gate) :]
+        first, *others = stages = [self._stage(s, layer, image) for layer in layers]
+        if gate:
+            replace(first.convolution, gate=gate[0]).forward(s, x, first.output, first.epilogue)
+        elif (middle := chain.letters.find("D")) >= 0:
+            strips.around_stencil(s, x, *[None, *stages, None][middle : middle + 3])
+        else:
+            strips.pair(s, x, first, *others)
+        return Saved(layers[-1], gain=self._gain(s, layers[0], x, first.convolution.gain))
+
+    def _stage(self, s: Schedule, layer: FusedLayer, image: Callable[[int], Image]) -> Stage:
         assert layer.core and isinstance(layer.core.op, Conv)
         op, node = layer.core.op, layer.core.node
         core = self._operands(layer, node, [image(layer.inputs[0])], image(layer.output))
         gain, bias = self._folded(s, layer, op, core)
         addend = None if layer.addend is None else image(layer.addend)
-        return Dense(op.convolution(core, gain), Epilogue(bias, addend, layer.activation), core.output)
+        return Stage(op.convolution(core, gain), Epilogue(bias, addend, layer.activation), core.output)
 
     def _gain(self, s: Schedule, layer: FusedLayer, x: Image, scale: Address | None) -> NoiseGain | None:
         """Of a layer's filters and the `scale` of its norm, if its input `x` is in float16."""

@@ -40,7 +40,7 @@ def halved(graph: Graph, subgraph: Subgraph, s: Schedule) -> set[int]:
 
 
 def gradients_suit_halves(layers: Sequence[FusedLayer]) -> bool:
-    """One scale serves a whole backward pass. Without batch norms, or behind a layer scale, gradients leave its range."""
+    """One scale serves a whole backward pass. Without batch norms, or behind a layer scale, gradients outrun it."""
     return {layer.norm.op.standardises for layer in layers if layer.norm} == {True}
 
 

@@ -5,11 +5,10 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Mapping, Sequence, Set
 from dataclasses import dataclass
-from itertools import groupby, pairwise
+from itertools import groupby
 
 from convolva.graph.fuse import FusedLayer
 from convolva.graph.nodes import Graph
-from convolva.graph.ops import Conv
 from convolva.kernels.compiler.dtypes import F32
 from convolva.kernels.compiler.program import Schedule
 from convolva.kernels.compiler.rounding import ceil_div
@@ -57,26 +56,6 @@ def find_aliases(graph: Graph, layers: Sequence[FusedLayer], given: Set[int]) ->
 def outermost(node: int, aliases: Mapping[int, Alias]) -> int:
     """The node whose memory this one lies in."""
     return outermost(aliases[node].host, aliases) if node in aliases else node
-
-
-def find_dense_pairs(graph: Graph, layers: Sequence[FusedLayer], needed: Set[int]) -> dict[int, FusedLayer]:
-    """By its output, each pointwise layer that widens an image for the next pointwise layer alone.
-
-    That image need never be whole in memory, unless it is `needed` elsewhere.
-    """
-
-    def is_pointwise(layer: FusedLayer) -> bool:
-        return bool(layer.core and isinstance(op := layer.core.op, Conv) and op.is_pointwise and not layer.pool)
-
-    readers = Counter(node for layer in layers for node in layer.images)
-    pairs: dict[int, FusedLayer] = {}
-    for first, second in pairwise(layers):
-        x, hidden = first.inputs[0], first.output
-        private = second.inputs == (hidden,) and readers[hidden] == 1 and hidden not in needed
-        widens = first.addend is None and graph[hidden].image[1] > graph[x].image[1]
-        if private and widens and is_pointwise(first) and is_pointwise(second) and x not in pairs:
-            pairs[hidden] = first
-    return pairs
 
 
 def group_by_chunk(graph: Graph, layers: Sequence[FusedLayer], s: Schedule) -> Groups:

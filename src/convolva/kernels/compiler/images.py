@@ -185,11 +185,17 @@ class PixelTable:
         self._pitch = round_up(len(offsets), PTR.per_cache_line)
         self._table = image.pitch.e.stack(PTR, lines * self._pitch)
 
-    def locate(self, line: Index, n: Value, y: Value, x: Value) -> None:
-        """Fill a line with the pixel at each offset from `x`, in row `y` of image `n`."""
+    def locate(self, line: Index, n: Value, y: Value, x: Value, ring: Value | None = None) -> None:
+        """Fill a line with the pixel at each offset from `x`, in row `y` of image `n`.
+
+        With a `ring`, the image's memory has only so many rows, which take turns.
+        """
         e, image, lanes = x.e, self.image, x.e.isa.lanes_of(PTR)
         table = self._table + line * self._pitch
-        start, width = image.pixel(n, y, x), e.select(y.within(image.height), image.width, 0)
+        start, width = (
+            image.pixel(n, y if ring is None else y % ring, x),
+            e.select(y.within(image.height), image.width, 0),
+        )
         for first in range(0, len(self.offsets), lanes):
             steps = e.constant([*self.offsets, *[0] * lanes][first : first + lanes], I64)
             addresses = (start + steps * image.pitch).otherwise(self._outside, (steps + x).within(width))

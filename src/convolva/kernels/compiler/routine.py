@@ -71,15 +71,21 @@ class Routine:
             words.append(word)
         return replace(self, dtypes=tuple(dtypes)) if dtypes else self, words
 
-    def __call__(self, e: Emitter, **arguments: Any) -> None:
-        """Emit a call from another routine."""
+    def __call__(self, e: Emitter, task: Index | None = None, /, **arguments: Any) -> None:
+        """Emit a call from another routine, for that one's task unless given another."""
         callee, words = self.bind(arguments)
         frame = e.stack(I64, len(words))
         for i, word in enumerate(words):
             value = word.address if isinstance(word, Pointer) else e.value(0 if word is None else word)
             (frame + i).of(value.type)[0] = value
         e.callees.append(callee)
-        e.call(f"@{symbol(callee, e.isa)}", VOID, frame.address, e.task, e.scratch.address)
+        e.call(
+            f"@{symbol(callee, e.isa)}",
+            VOID,
+            frame.address,
+            e.task if task is None else e.value(task),
+            e.scratch.address,
+        )
 
 
 def routine(body: Callable[..., None]) -> Callable[..., Routine]:

@@ -65,15 +65,14 @@ class Convolution:
     precision: Precision
     gain: Address | None = None  # for each filter
     cached: CacheGetter | None = None
+    gate: Image | None = None  # a factor for each channel of each input image. Only forward, and only for 1x1 filters
 
     @property
     def is_depthwise(self) -> bool:
         return self._is_stencil(lanes=1)
 
     def _is_stencil(self, lanes: int) -> bool:
-        """Whether every group lies inside one register."""
-        narrow = self.filters.inputs == self.filters.outputs and lanes % self.filters.inputs == 0
-        return narrow and self.filters.groups > 1 and max(self.window.size) <= depthwise.LONGEST
+        return depthwise.is_stencil(self.filters.groups, self.filters.inputs, self.filters.outputs, self.window, lanes)
 
     def method(self, s: Schedule, y: Image) -> Method:
         return choose(s, y, self.filters, self.window, self.precision, repacks=self.cached is None)
@@ -89,7 +88,7 @@ class Convolution:
     def _derived(self, s: Schedule, name: Hashable, size: int, derive: Derivation) -> Address:
         return (self.cached or uncached)(s, (name, self.filters.shape, self.filters.data.offset), size, derive)
 
-    def _taps(self, s: Schedule) -> Address:
+    def taps(self, s: Schedule) -> Address:
         size = self.window.taps * self.filters.groups * self.filters.inputs**2
         return self._derived(s, "taps", size, lambda s, at: depthwise.pack(s, self.filters, at, self.gain))
 
@@ -100,6 +99,11 @@ class Convolution:
             weights.pack(s, self.filters, plan.at(at), self.gain)
 
         return plan.at(self._derived(s, layout, plan.size, pack))
+
+    def packed_for_product(self, s: Schedule, y: Image) -> PackedWeights:
+        """For a routine that has no tiles."""
+        method = choose(s, y, self.filters, self.window, self.precision, repacks=self.cached is None, may_tile=False)
+        return self.packed(s, WeightLayout("yxi", "o", method.micro))
 
     def _as_dense(self, x: Image) -> tuple[Image, Window]:
         """A window that covers the whole of a contiguous image has nothing to gather."""
@@ -115,14 +119,14 @@ class Convolution:
             window, rows, columns = self.window.touching(x.height, x.width)
             this = replace(self, filters=self.filters.cropped(rows, columns), window=window)
         if self._is_stencil(s.isa.lanes):
-            return depthwise.convolve(s, x, this._taps(s), y, this.window, self.filters.inputs, epilogue)
+            return depthwise.convolve(s, x, this.taps(s), y, this.window, self.filters.inputs, epilogue)
         method = this.method(s, Image.new(*shape))
         this = this._evenly_shared(s, batch * height * width, method.micro.panel)
         if method.tiling:
             packed = this.packed(s, WeightLayout("i", "o", method.micro, method.tiling))
             return winograd.forward(s, x, packed, y, this.window, method.tiling, epilogue)
         packed, (x, window) = this.packed(s, WeightLayout("yxi", "o", method.micro)), this._as_dense(x)
-        return direct.forward(s, x, packed, y, window, epilogue)
+        return direct.forward(s, x, packed, y, window, epilogue, self.gate)
 
     def _evenly_shared(self, s: Schedule, pixels: int, panel: int) -> Convolution:
         """On few pixels, threads share out the filters. If whole panels would not be fair, each gets its own."""
@@ -139,11 +143,11 @@ class Convolution:
         require_shape(self.output_shape(dx), dy)
         require_shape(dx.shape, addend)
         epilogue = Epilogue(addend=addend)
-        if self.is_depthwise:
-            return depthwise.convolve(s, dy, self._taps(s), dx, self.window, 1, epilogue, transposed=True)
-        if self.window.stride == (1, 1) and 2 * dy.area > dx.area:
+        if self.window.stride == (1, 1) and (self.is_depthwise or 2 * dy.area > dx.area):
             backward = replace(self, filters=self.filters.reversed(), window=self.window.reversed())
             return backward.forward(s, dy, dx, epilogue)
+        if self.is_depthwise:
+            return depthwise.convolve(s, dy, self.taps(s), dx, self.window, 1, epilogue, transposed=True)
         micro = choose(s, dy, self.filters, self.window, self.precision, repacks=True, may_tile=False).micro
         direct.transposed(s, dy, self.packed(s, WeightLayout("o", "yxi", micro)), dx, addend, self.window)
 

@@ -176,7 +176,7 @@ def convolve_tiles(
         for t in e.range(tiles.length):
             transform(tiles._replace(first=tiles.first + t, length=e.value(1)), Planes(stage.data, 0, stage.pitch))
             target = Matrix(inputs.at(t, 0), e.value(inputs.plane_step))
-            micro.pack_rows(e, known, stage, tiling.planes, w.terms, w.balance + group * w.terms, target)
+            micro.pack_rows(e, known, stage, tiling.planes, w.terms, w.balance_of(micro, group), target)
 
     ahead = OutputBlock(tiles.first + tiles.length, block, down * across)
     coming = ahead.span(x, tiling.side), ahead.span(addend, tiling.outputs)

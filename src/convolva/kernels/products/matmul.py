@@ -138,14 +138,16 @@ def multiply(
     bias: Pointer | None = None,
     addend: Matrix | None = None,
     activation: Elementwise | None = None,
+    long: bool = True,
     spare: Floats | None = None,
 ) -> None:
     """out = activation(a @ b + bias + addend). `then` is the right operand of the product that comes next.
 
-    The blocks of a long sum are added up in `out`, or if that is narrower than float32, in a panel at `spare`.
+    Unless it is `long`, the sum is one block. Otherwise its blocks are added up in `out`, or if that is narrower than
+    float32, in a panel at `spare`.
     """
     micro, bias, addend = b.micro, bias or e.null, addend or Matrix(e.null, out.pitch)
-    if out.data.dtype == F32:
+    if out.data.dtype == F32 or not long:
         spare = None
     elif spare is None:
         raise TypeError(f"sums cannot be added up in {out.data.dtype}")
@@ -167,6 +169,6 @@ def multiply(
                 bias=(bias + first).otherwise(e.null, opening & bias.given),
                 soon=soon,
             )
-            for source in extra.either(sums, opening):
+            for source in extra.either(sums if long else extra, opening):
                 for result in target.either(sums, closing):
                     call(e, out=result, addend=source, last=e.select(closing, 1, 0))

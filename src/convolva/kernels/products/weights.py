@@ -152,8 +152,11 @@ class PackedWeightsArg(NamedTuple):
     shares_input: Value
     balance: Pointer
 
-    def inputs_of(self, x: ImageArg, group: Value, channels: Index) -> ImageArg:
-        return x.from_channel(group * (1 - self.shares_input) * channels)
+    def inputs_of(self, x: ImageArg, group: Index, channels: Index) -> ImageArg:
+        return x.from_channel((1 - self.shares_input) * group * channels)
+
+    def balance_of(self, micro: Microkernel, group: Index) -> Pointer:
+        return self.balance + self.terms * group if micro.balanced else self.terms.e.null
 
     def task(self, blocks: PartitionArg) -> tuple[Value, Value, Value]:
         """This task's group, span of columns and block of rows. A thread keeps to its weights where it can."""
@@ -161,7 +164,7 @@ class PackedWeightsArg(NamedTuple):
         span, group = divmod(rest, self.groups)
         return group, span, block
 
-    def panels(self, micro: Microkernel, matrix: Value, first: Index = 0, count: Value | None = None) -> Panels:
+    def panels(self, micro: Microkernel, matrix: Index, first: Index = 0, count: Value | None = None) -> Panels:
         start = self.data + matrix * self.matrix_words + micro.line_words(self.terms) * first
         return Panels(micro, start, self.terms, self.columns if count is None else count)
 

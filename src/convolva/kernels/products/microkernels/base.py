@@ -87,7 +87,10 @@ class Microkernel(ABC):
     def pack_rows(
         self, e: Emitter, known: int, source: Matrix, count: Index, terms: Value, balance: Pointer, target: Matrix
     ) -> None:
-        """Emit the packing of `count` rows of a left operand, of any length. `known` is their `known_length`."""
+        """Emit the packing of `count` rows of a left operand, of any length. `known` is their `known_length`.
+
+        Each term is multiplied by its `balance`, which may be null unless this microkernel is `balanced`.
+        """
 
     @abstractmethod
     def pack_columns(

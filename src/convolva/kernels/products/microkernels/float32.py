@@ -21,7 +21,10 @@ class Float32(Microkernel):
     ) -> None:
         for i in e.range(count):
             for k in e.strips(terms):
-                target.row(i)[k] = source.row(i)[k]
+                value = e.variable(source.row(i)[k])
+                with e.when(balance.given):
+                    value.value *= balance[k]
+                target.row(i)[k] = value.value
 
     def pack_columns(
         self, e: Emitter, width: PanelWidth, source: Matrix, terms: Value, columns: Index, target: Matrix
