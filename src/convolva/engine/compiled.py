@@ -16,7 +16,7 @@ from convolva.graph.fuse import FusedLayer, Subgraph
 from convolva.graph.nodes import Graph
 from convolva.graph.ops.base import WeightTensor
 from convolva.host.precision import Precision
-from convolva.kernels.compiler.dtypes import F32
+from convolva.kernels.compiler.dtypes import F16, F32
 from convolva.kernels.compiler.memory import Buffer, MemoryPool, new_buffer
 from convolva.kernels.compiler.program import Schedule
 from convolva.kernels.operations import winograd
@@ -72,8 +72,8 @@ class CompiledSubgraph:
             return derivations.getter(name, tuple(positions[node] for node in layer.weights))
 
         given = Interface(graph, subgraph, precision, inputs, weights, outputs, differentiable, cached)
-        narrows = precision == "fast" and s.isa.stores_halves and not s.direct
-        halves, blank = halved(graph, subgraph, s) if narrows else set(), s.fresh()
+        may_narrow = precision == "fast" and s.isa.stores_halves and not s.direct
+        halves, blank = halved(graph, subgraph, s) if may_narrow else set(), s.fresh()
         forward = ForwardSteps.of(s, given, halves)
         derived = [item.address.buffer for item in derivations.items]
         passed = [buffer for x in inputs.values() for buffer in x.buffers]
@@ -89,9 +89,10 @@ class CompiledSubgraph:
         # Each use of a weight has a gradient of its own, so this may name a node twice.
         self.gradients, self.needed_later = usual.gradients, usual.needed_later
         place = {buffer: position for position, buffer in enumerate(passed)}
-        tested = [x for x in inputs.values() if x.raw.dtype == F32] if halves or winograd.is_in(s) else []
+        narrows = any(buffer.dtype == F16 for buffer in s.buffers)  # what a chain hides is never stored
+        tested = [x for x in inputs.values() if x.raw.dtype == F32] if narrows or winograd.is_in(s) else []
         self._outlier_tests = {place[x.raw.data.buffer]: _outlier_test(s, x) for x in tested}
-        updated = (weights[node].data.buffer for node in subgraph.updated_weights if halves)
+        updated = (weights[node].data.buffer for node in subgraph.updated_weights if narrows)
         self._updated = {place[buffer]: buffer.nbytes for buffer in updated}
 
     def forward(self, addresses: Sequence[int], memory: MemoryPool) -> np.ndarray:

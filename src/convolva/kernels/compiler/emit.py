@@ -206,6 +206,11 @@ class Pointer:
         e = self.address.e
         e.call("@llvm.prefetch.p0", VOID, self.address, *(e.value(flag, I32) for flag in (0, 2, 1)))
 
+    def prefetch_share(self, rows: int, c: Strip) -> None:
+        """Of some rows that start here, as much as one strip of each. A loop over strips fetches them in order."""
+        for offset in range(0, rows * c.lanes, self.dtype.per_cache_line):
+            (self + c.start * rows + offset).prefetch()
+
     def otherwise(self, other: Pointer, keep: Value) -> Self:
         """This address where `keep` holds, and `other` where it does not."""
         return self.at(keep.e.select(keep, self.address, other.address))

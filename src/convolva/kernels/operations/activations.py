@@ -48,17 +48,17 @@ def _between(x: Value, low: float, high: float, inside: Value | float) -> Value:
     return x.e.select((x > low) & (x < high), inside, 0.0)
 
 
-def _exp(x: Value) -> Value:
-    """2^n e^r, with r within half of ln 2, which is split so that n times its first part is exact."""
-    x = _clamp(x, -87.0, 88.0)
-    rounded = x * math.log2(math.e) + ROUNDER
-    n, coarse = rounded - ROUNDER, 355 / 512
-    r = x - n * coarse - n * (math.log(2) - coarse)
-    return _polynomial(r, [1 / math.factorial(k) for k in range(7)]) * ((rounded.view(I32) + 127) << 23).view(F32)
+# A minimax fit of 2^r within a half of 0, to 1e-7 of its value.
+_POWER = 1, 0.693146978, 0.240222421, 0.0555073374, 0.00967151277, 0.00132647273
+_BIASED = ROUNDER + 127  # adding this leaves the exponent of a power of two in the low bits
 
 
 def _sigmoid(x: Value) -> Value:
-    return 1.0 / (_exp(-x) + 1.0)
+    """exp(-x) is 2^n 2^r, with r within a half of 0."""
+    x, factor = _clamp(x, -88.0, 87.0), -math.log2(math.e)
+    rounded = x * factor + _BIASED
+    power = _polynomial(x * factor + (_BIASED - rounded), _POWER)
+    return 1.0 / (power * (rounded.view(I32) << 23).view(F32) + 1.0)
 
 
 def _sigmoid_slope(x: Value) -> Value:

@@ -100,7 +100,7 @@ def from_running(s: Schedule, norm: Norm, channels: int, out: Affine, offset: Ad
 
 @routine
 def sum_moments(e: Emitter, *, x: Matrix, pivot: Floats, sums: SumsArg, channels: Value) -> None:
-    sums.add_up(channels, lambda row, c: (deviation := x.row(row)[c] - pivot[c], deviation))
+    sums.add_up(channels, lambda row, c: (deviation := x.row(row)[c] - pivot[c], deviation), [x])
 
 
 @routine

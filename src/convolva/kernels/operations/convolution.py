@@ -48,12 +48,13 @@ def choose(
         moving += micro.packing_cost * (packed + lines * (outputs + 4 * isa.lanes))
         words = terms * outputs / micro.terms_per_word
         reading = costs.pack_weight if repacks else costs.read_weight if words * WORD.itemsize > isa.l2_bytes else 0
-        return rows * (terms * outputs / micro.rate + moving) + words * reading
+        return rows * (terms * micro.cost(outputs) + moving) + words * reading
 
     regular = may_tile and not s.direct and window.stride == window.dilation == (1, 1)
     tilings = [tiling for tiling in _TILINGS if regular and window.size == (tiling.taps, tiling.taps)]
-    suited = (micro for micro in microkernels(isa, precision) if window.taps == 1 or not micro.only_1x1)
-    return min((Method(micro, tiling) for micro in suited for tiling in (None, *tilings)), key=cost)
+    return min(
+        (Method(micro, tiling) for micro in microkernels(isa, precision) for tiling in (None, *tilings)), key=cost
+    )
 
 
 @dataclass(frozen=True)

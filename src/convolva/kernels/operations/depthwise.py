@@ -141,23 +141,18 @@ class _Tile:
 
     def prefetch_targets(self, image: ImageArg, row: Value, c: Strip) -> None:
         y, x = self.following
-        _prefetch(image.pixel(self.n, y + row, x), self.stencil.run, c)
+        image.pixel(self.n, y + row, x).prefetch_share(self.stencil.run, c)
 
     def prefetch_sources(self, image: ImageArg, row: Value, c: Strip) -> None:
         """Those that this row of the next tile is the first to read."""
         (y, x), stencil, window = self.following, self.stencil, self.stencil.window
         (down, across), left = window.stride, stencil.origin(x)
         if stencil.transposed:
-            return _prefetch(image.pixel(self.n, (y + row + window.before[0]) // down, left), stencil.run // across, c)
+            first = image.pixel(self.n, (y + row + window.before[0]) // down, left)
+            return first.prefetch_share(stencil.run // across, c)
         for i in range(min(down, window.size[0])):
             last = stencil.source_row(y + row, window.size[0] - 1 - i)
-            _prefetch(image.pixel(self.n, last, left), stencil.run * min(across, window.size[1]), c)
-
-
-def _prefetch(first: Floats, pixels: int, c: Strip) -> None:
-    """The share of a run of pixels that falls to one register of channels, in the order of memory."""
-    for offset in range(0, pixels * c.lanes, first.dtype.per_cache_line):
-        (first + c.start * pixels + offset).prefetch()
+            image.pixel(self.n, last, left).prefetch_share(stencil.run * min(across, window.size[1]), c)
 
 
 class _Sources:

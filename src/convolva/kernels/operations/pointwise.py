@@ -6,7 +6,7 @@ activation, a sum, and a copy.
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -16,6 +16,9 @@ from convolva.kernels.compiler.memory import Address, new_buffer
 from convolva.kernels.compiler.program import Partition, PartitionArg, Schedule
 from convolva.kernels.compiler.routine import routine
 from convolva.kernels.operations.activations import IDENTITY, Activation
+
+_TOGETHER = 4  # rows that are added up in registers
+_AHEAD = 4096  # bytes
 
 
 class FormulaParts(NamedTuple):
@@ -116,12 +119,20 @@ class SumsArg(NamedTuple):
             first[c] = second[c] = 0.0
         return first, second
 
-    def add_up(self, channels: Value, terms: Callable[[Value, Strip], tuple[Value, Value]]) -> None:
-        """This task's sums of `a` and of `a * b`, where `a, b = terms(row, c)`."""
+    def add_up(
+        self, channels: Value, terms: Callable[[Value, Strip], tuple[Value, Value]], reads: Sequence[Matrix] = ()
+    ) -> None:
+        """This task's sums of `a` and of `a * b`, where `a, b = terms(row, c)`.
+
+        It prefetches what that `reads`, since rows that go side by side do not look like a stream to the processor.
+        """
         e = channels.e
         (start, count), (first, second) = self.rows.piece(e.task), self.cleared(channels)
-        for rows in e.unrolled(count, 4, 1):
+        for rows in e.unrolled(count, _TOGETHER, 1):
             for c in e.strips(channels):
+                for matrix in reads:
+                    ahead = matrix.row(start + rows[0] + len(rows)) + _AHEAD // matrix.data.dtype.itemsize
+                    ahead.prefetch_share(len(rows), c)
                 (a, b), *rest = (terms(start + row, c) for row in rows)
                 plain, products = a, a * b
                 for a, b in rest:
@@ -145,12 +156,12 @@ def differentiate(
 ) -> None:
     def terms(row: Value, c: Strip) -> tuple[Value, Value]:
         gradient = dy.row(row)[c] * parts.activation.slope(operands.total(parts, row, row, c))
+        x = operands.x.row(row)[c]
         if stores:
             out.row(row)[c] = gradient
-        x = operands.x.row(row)[c]
         return gradient, x - centre[c] if parts.affine else x
 
-    sums.add_up(channels, terms)
+    sums.add_up(channels, terms, [dy, operands.x, operands.addend] if parts.adds else [dy, operands.x])
 
 
 def gradient_sums(

@@ -13,7 +13,8 @@ from convolva.kernels.products.microkernels.int16 import ScaledInt16
 MICROKERNELS: tuple[Microkernel, ...] = (
     Float32(AVX512, rows=6, vectors=4, rate=1),
     ScaledInt16(AVX512, rows=6, vectors=4, rate=2, packing_cost=4),
-    InnerProductInt16(AVX512, rows=6, vectors=3, rate=2.5, packing_cost=6, processor="znver5"),
+    InnerProductInt16(AVX512, rows=7, vectors=3, rate=2.5, packing_cost=6, processor="znver5"),
+    InnerProductInt16(AVX512, rows=7, vectors=2, rate=2.4, packing_cost=6, processor="znver5"),
     Float32(AVX2, rows=6, vectors=2, rate=1),
     ScaledInt16(AVX2, rows=6, vectors=2, rate=2, packing_cost=4),
     Float32(NEON, rows=6, vectors=4, rate=1),

@@ -39,7 +39,6 @@ class Microkernel(ABC):
     # Where there are scales: the variance that rounding adds to a sum, over the square of the product of its two.
     rounding_variance: ClassVar[float] = 0
     balanced: ClassVar[bool] = False  # whether weights are divided by their `balance`, and activations multiplied
-    only_1x1: ClassVar[bool] = False  # it loses its rate on Winograd's planes, and on patches that it has to gather
 
     # The tile
 
@@ -56,6 +55,15 @@ class Microkernel(ABC):
     def tiles(self, rows: Value, columns: Value) -> Value:
         """How many there are in a product."""
         return ceil_div(rows, self.rows) * ceil_div(columns, self.panel)
+
+    def cost(self, columns: int) -> float:
+        """Of one term of one row, in float32 multiply-adds. A narrow tile waits for its loads, which take as long."""
+
+        def of_tile(vectors: int) -> float:
+            return max(vectors / self.rate, (1 + vectors / self.rows) / self.terms_per_word) if vectors else 0
+
+        whole, rest = columns // self.panel, self.last_panel(columns).vectors
+        return (whole * of_tile(self.vectors) + of_tile(rest)) * self.isa.lanes
 
     def last_panel(self, columns: int) -> PanelWidth:
         """What is left of `columns` after the whole panels."""

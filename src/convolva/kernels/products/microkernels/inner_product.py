@@ -24,7 +24,6 @@ _RUN = 3  # words: a pair, and a plain one
 class InnerProductInt16(ScaledInt16):
     scales = 2
     headroom = 2  # so that the sum of two elements is an int16
-    only_1x1 = True
 
     def pack_row_block(
         self, e: Emitter, known: int, source: Matrix, count: Value, terms: Value, balance: Pointer, target: Matrix
