@@ -43,7 +43,7 @@ REGISTERS = {AVX512: "zmm", AVX2: "ymm", NEON: "4s"}
 def test_generic_ir_becomes_the_instruction(micro):
     lines = jit.assembly(tile_of(micro), micro.isa).splitlines()
     found = [x for x in lines if x.strip().startswith(INSTRUCTIONS[micro.operand]) and REGISTERS[micro.isa] in x]
-    assert len(found) >= sum(micro.heights) * micro.vectors  # one for each register of each tile
+    assert len(found) >= sum(micro.heights()) * micro.vectors  # one for each register of each tile
 
 
 def test_the_processors_dot_product_is_used():

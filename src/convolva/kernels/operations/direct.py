@@ -133,7 +133,8 @@ def convolve(
     (first, count), (column, columns) = blocks.piece(block_index), spans.piece(span_index)
     pixels = Pixels(x, Grid(y.height, y.width), first, count, gate if gated else None)
     b, channel = w.panels(product.micro, group, column, columns), group * w.columns + column
-    coming = product.ahead(pixels), OutputBlock(first + count, count, y.height * y.width).span(addend)
+    following = OutputBlock(first + count, count, y.height * y.width)
+    coming = product.ahead(pixels), following.span(addend), following.span(y)
     out, extra = y.matrix.at(first, channel), addend.matrix.at(first, channel)
     product.convolve(pixels, w, out, (bias + channel).otherwise(e.null, bias.given), extra, coming, group, b)
 

@@ -30,6 +30,8 @@ from convolva.kernels.products.prefetch import OutputBlock, prefetch_queue
 from convolva.kernels.products.toom_cook import Tiling, Transform, transposed
 from convolva.kernels.products.weights import Filters, is_consecutive
 
+_UNIT = 6  # terms that every microkernel takes without a remainder
+
 
 def _add_product(
     e: Emitter, a: Panels, b: Panels, last: PanelWidth, out: Matrix, fresh: Value, then: Pointer, soon: Pointer
@@ -188,19 +190,26 @@ def correlate_tiles(
     to_taps(tiling, last_channels.ragged)(e, planes=totals, filters=span, channels=channels, out=out)
 
 
+def _block(s: Schedule, micro: Microkernel, dw: Filters, tiling: Tiling | None) -> int:
+    """The most pixels or tiles at a time. Few keep the operands in cache, and many make fewer passes over the sums."""
+    sums = WORD.nbytes(dw.outputs * dw.inputs * (tiling.planes if tiling else dw.count("yx")))
+    return min(_UNIT * (32 if sums > (8 if tiling else 2) * s.isa.l2_bytes else 11 if tiling else 22), micro.block)
+
+
 def weight_gradient(
     s: Schedule, x: Image, dy: Image, dw: Filters, window: Window, micro: Microkernel, tiling: Tiling | None
 ) -> None:
     """Write the gradient to `dw`, in which each filter must be one run of memory, in any order."""
     down, across = tiling.grid(dy.height, dy.width) if tiling else (dy.height, dy.width)
     total = dy.batch * down * across
-    block = min(64 if tiling and dw.outputs * dw.inputs <= 1 << 16 else 128, micro.block)
+    block = _block(s, micro, dw, tiling)
     offsets, filters, panel = dw.offsets("yxi"), dw.outputs, micro.panel
     spans = Partition(filters, ceil_div(filters, 256 if tiling else 512), panel)
     if total <= block * s.threads:  # too few pixels to share out
         spans = s.partition(filters, spans.longest, panel)
     span, tasks = s.isa.padded(spans.longest), dw.groups * spans.pieces
     parts = Partition(total, min(s.threads // math.gcd(tasks, s.threads), ceil_div(total, block)), 2)
+    block = Partition(parts.longest, ceil_div(parts.longest, block), _UNIT).longest
     size, in_place = dw.groups * filters * len(offsets), parts.pieces == 1 and is_consecutive(offsets)
     sums = dw.data.require(size) if in_place else new_buffer(parts.pieces * size)
     shared: dict[str, Any] = {

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import product
 from typing import NamedTuple
 
 from convolva.kernels.compiler.dtypes import F32
@@ -99,11 +100,15 @@ def multiply_panel(
     def column_scale(column: Index, i: int) -> Value:
         return (b + (depth + i) * pitch)[e.strip(column)]
 
-    for lines in e.unrolled(rows, *micro.heights):
+    for lines in e.unrolled(rows, *micro.heights(transposed)):
         starts = [a.data + line * a.line_step for line in lines]
         tile = [[e.variable(e.zeros(micro.accumulator)) for _ in strips] for _ in lines]
         wanted = ahead + e.min(lines[0] // micro.rows, max(0, pitch // cache_line - 1)) * depth * cache_line
         prefetch_some(e, soon)
+        for line, offset in product(lines, range(0, pitch, cache_line)) if transposed else ():
+            (
+                out.row(line + len(lines)) + offset
+            ).prefetch()  # a weight gradient's sums may be far larger than the cache
         micro.accumulate(tile, depth, partial(left, starts), partial(right, wanted))
 
         results = []

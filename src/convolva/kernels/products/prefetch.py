@@ -13,7 +13,7 @@ from convolva.kernels.compiler.emit import Emitter, Index, Pointer, Value
 from convolva.kernels.compiler.images import ImageArg
 from convolva.kernels.compiler.rounding import CACHE_LINE, ceil_div
 
-_STREAMS = 2
+_STREAMS = 3
 _MOST_LINES = 64  # in one burst; more would stall the product
 
 
@@ -34,7 +34,7 @@ class OutputBlock(NamedTuple):
 def prefetch_queue(e: Emitter, tiles: Value, *spans: tuple[Pointer, Value]) -> Pointer:
     """A queue for the microkernel to work through while it sums this many tiles."""
     queue = e.stack(I64, 2 * _STREAMS)
-    for i, (start, length) in enumerate([*spans, (e.null, e.value(0))][:_STREAMS]):
+    for i, (start, length) in enumerate([*spans, *[(e.null, e.value(0))] * (_STREAMS - len(spans))]):
         queue.of(PTR)[2 * i] = start.address
         queue[2 * i + 1] = e.min(ceil_div(length, tiles * start.dtype.per_cache_line), _MOST_LINES)
     return queue

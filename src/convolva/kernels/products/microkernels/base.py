@@ -47,10 +47,10 @@ class Microkernel(ABC):
         """Columns across the tile: NR."""
         return self.vectors * self.isa.lanes
 
-    @property
-    def heights(self) -> tuple[int, ...]:
-        """The tile's rows, then those of ever shorter tiles for what is left over."""
-        return self.rows, *(1 << level for level in reversed(range((self.rows - 1).bit_length())))
+    def heights(self, of_panel: bool = False) -> tuple[int, ...]:
+        """The tile's rows, then those of ever shorter tiles for what is left over. Of a panel, one fewer may leave none."""
+        rows = self.rows - (of_panel and self.rows > 4 and self.panel % (self.rows - 1) == 0)
+        return rows, *(1 << level for level in reversed(range((rows - 1).bit_length())))
 
     def tiles(self, rows: Value, columns: Value) -> Value:
         """How many there are in a product."""
