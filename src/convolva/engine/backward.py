@@ -30,19 +30,21 @@ class BackwardPass:
     destinations: Mapping[int, Image]  # where the gradients of the inputs are wanted
     watch: Watch
     by_image: bool  # whether each image's gradient has to be exact, and not only their sum
-    _gains: dict[int, NoiseGain] = field(default_factory=dict)  # through which float16 has come to a gradient
+    _gains: dict[int | None, NoiseGain] = field(default_factory=dict)  # through which float16 has come to a gradient
 
     def schedule(self, layers: Sequence[Saved]) -> None:
         for saved in reversed(layers):
             if saved.layer.output in self.gradients:
-                self._layer(saved, self._finished(saved.layer.output))
+                self._layer(saved, self.gradients[saved.layer.output])
         for node, dx in self.destinations.items():
-            if node in self.gradients and (image := self._finished(node).image) != dx:
-                pointwise.apply(self.s, Formula(image), dx)
+            if gradient := self.gradients.get(node):
+                self._test(gradient.image, node)
+                if gradient.image != dx:
+                    pointwise.apply(self.s, Formula(gradient.image), dx)
 
-    def _finished(self, node: int) -> Gradient:
-        self.watch.image(self.s, self.gradients[node].image, self._gains.get(node), by_image=self.by_image)
-        return self.gradients[node]
+    def _test(self, image: Image, node: int | None = None) -> None:
+        """A gradient. If it is that of a `node`, the layers that read the node may have amplified an error."""
+        self.watch.image(self.s, image, self._gains.get(node), by_image=self.by_image)
 
     def blank(self, node: int) -> Image:
         return new_image(self.graph[node])
@@ -66,6 +68,8 @@ class BackwardPass:
 
     def _layer(self, saved: Saved, dy: Gradient) -> None:
         layer, formula = saved.layer, saved.formula
+        if not (formula and (layer.norm or layer.activation)):
+            self._test(dy.image, layer.output)
         if formula and layer.norm and saved.affine:
             dy = self._norm(layer, layer.norm, formula, saved.affine, self._unpool(saved, dy))
         elif formula:
@@ -74,6 +78,7 @@ class BackwardPass:
                 formula = replace(formula, x=saved.pool.output) if saved.pool else formula
                 dz = dy.image if dy.owned else self.blank(layer.output)
                 dy = Gradient(dz, True, pointwise.gradient_sums(self.s, formula, dy.image, dz))
+                self._test(dz, layer.output)
             dy = self._unpool(saved, dy)
             if layer.addend is not None:
                 dy = replace(dy, owned=False)
@@ -81,8 +86,6 @@ class BackwardPass:
         if saved.gain and dy.image.dtype == F16:
             self._gains[layer.inputs[0]] = saved.gain
         if layer.core and saved.core:
-            if formula and (layer.norm or layer.activation):
-                self.watch.image(self.s, dy.image, by_image=self.by_image)
             layer.core.op.backward(self.s, saved.core, dy, _OfNode(self, layer.core.node))
         else:
             self.give(layer.inputs[0], dy.image, dy.owned)
@@ -99,11 +102,13 @@ class BackwardPass:
         x, image = formula.x, dy.image
         through = (image if dy.owned else self.blank(layer.output)) if layer.addend in self.differentiable else None
         sums = pointwise.gradient_sums(self.s, formula, image, through, affine.mean)
+        self._test(image, layer.output)  # only now, so that the sums can follow the step that wrote it
         slope, offset = norm.op.backward(self.s, x, affine, sums, _OfNode(self, norm.node))
         dx = image if dy.owned and through is None else self.blank(layer.nodes[0])
         if through:
             formula, image = Formula(x, formula.scale, formula.shift), through
         pointwise.input_gradient(self.s, formula, image, slope, offset, dx)
+        self._test(dx)
         if through and layer.addend is not None:
             self.give(layer.addend, through, owned=True)
         return Gradient(dx, owned=True)

@@ -156,8 +156,8 @@ class ForwardPass:
         if layer.uses_batch_statistics or (trains and (layer.norm or not layer.activation.slope_shows_in_output)):
             z = y.blank(self.graph[layer.nodes[0]].dtype)  # for the statistics, or for the backward pass
             op.forward(s, core := replace(core, output=z))
-            self.watch.image(s, z, by_image=not layer.uses_batch_statistics)
             saved = replace(self._pointwise(s, layer, z, addend, y, core.inputs[0]), core=core)
+            self.watch.image(s, z, by_image=not layer.uses_batch_statistics)
         else:
             scale, bias = self._folded(s, layer, op, core)
             gain = self._gain(s, layer, core.inputs[0], scale)

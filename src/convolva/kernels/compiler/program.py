@@ -17,12 +17,13 @@ import numpy as np
 
 from convolva.host.threads import thread_count
 from convolva.kernels.compiler import isa, jit
-from convolva.kernels.compiler.emit import Value
+from convolva.kernels.compiler.emit import Emitter, Value
+from convolva.kernels.compiler.images import Image
 from convolva.kernels.compiler.isa import InstructionSet
 from convolva.kernels.compiler.launch import HEADER, launch
 from convolva.kernels.compiler.memory import Address, Buffer, address_of, allocate, arrange
 from convolva.kernels.compiler.rounding import ceil_div
-from convolva.kernels.compiler.routine import Routine
+from convolva.kernels.compiler.routine import Routine, routine
 
 ABSENT = -1  # in place of the address of a buffer that no step uses
 _TASK_BYTES = 64 << 10  # a task that streams less memory than this is not worth handing out
@@ -63,10 +64,17 @@ class Step:
     words: list[Any]
     owner: int  # the thread that runs all of its tasks, or -1 for the whole team
     condition: Address | None  # of an int64; where that is 0 by the time of the step, it has no tasks
+    writes: tuple[Image, Partition] | None = None  # if each task finishes one piece of that image's pixels
 
     @property
     def buffers(self) -> list[Buffer]:
         return [word.buffer for word in (self.condition, *self.words) if isinstance(word, Address)]
+
+
+@routine
+def in_turn(e: Emitter, first: Routine, words: int, second: Routine) -> None:
+    first.call_on(e, e.arguments, e.task)
+    second.call_on(e, e.arguments + words, e.task)
 
 
 @dataclass
@@ -108,6 +116,20 @@ class Schedule:
         self.steps.append(
             Step(routine, -tasks if backwards else tasks, scratch_bytes, words, self.owner, self.condition)
         )
+
+    def note_pieces(self, image: Image, pixels: Partition) -> None:
+        """That each task of the last step finishes its piece of these pixels."""
+        self.steps[-1] = replace(self.steps[-1], writes=(image, pixels))
+
+    def pieces_just_written(self, image: Image) -> Partition | None:
+        writes = self.steps[-1].writes if self.steps else None
+        return writes[1] if writes and writes[0] == image else None
+
+    def add_to_last(self, routine: Routine, **arguments: Any) -> None:
+        """Run it at the end of each task of the last step, while what that has written is in the cache."""
+        last, (routine, words) = self.steps[-1], routine.bind(arguments)
+        both = in_turn(last.routine, len(last.words), routine)
+        self.steps[-1] = replace(last, routine=both, words=[*last.words, *words], writes=None)
 
     def partition(self, total: int, most: int, unit: int = 1) -> Partition:
         """Nearly equal pieces of whole units, near `most` or below, and the same number for each thread."""

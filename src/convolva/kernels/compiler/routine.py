@@ -78,14 +78,15 @@ class Routine:
         for i, word in enumerate(words):
             value = word.address if isinstance(word, Pointer) else e.value(0 if word is None else word)
             (frame + i).of(value.type)[0] = value
-        e.callees.append(callee)
-        e.call(
-            f"@{symbol(callee, e.isa)}",
-            VOID,
-            frame.address,
-            e.task if task is None else e.value(task),
-            e.scratch.address,
-        )
+        callee.call_on(e, frame, e.task if task is None else e.value(task))
+
+    def call_on(self, e: Emitter, words: Pointer, task: Value) -> None:
+        e.callees.append(self)
+        e.call(f"@{symbol(self, e.isa)}", VOID, words.address, task, e.scratch.address)
+
+    def __repr__(self) -> str:
+        """The same in every process, so that it can be a fixed parameter of another."""
+        return repr((self.body.__qualname__, self.fixed, self.dtypes))
 
 
 def routine(body: Callable[..., None]) -> Callable[..., Routine]:
@@ -120,7 +121,7 @@ def symbol(routine: Routine, isa: InstructionSet) -> str:
 
     So the `repr` of a fixed parameter must tell its values apart, and be the same in every process.
     """
-    recipe = repr((routine.body.__qualname__, routine.fixed, routine.dtypes, isa)).encode()
+    recipe = repr((routine, isa)).encode()
     return f"{routine.body.__name__}_{hashlib.sha256(recipe + _digest(inspect.getfile(routine.body))).hexdigest()[:24]}"
 
 

@@ -99,15 +99,28 @@ def from_running(s: Schedule, norm: Norm, channels: int, out: Affine, offset: Ad
 
 
 @routine
-def sum_moments(e: Emitter, *, x: Matrix, pivot: Floats, sums: SumsArg, channels: Value) -> None:
+def sum_moments(e: Emitter, *, x: Matrix, sums: SumsArg, channels: Value) -> None:
+    """Leaves the mean of its piece, and the sum of the squares about that."""
+    first, count = sums.rows.piece(e.task)
+    pivot = x.row(first + count * 3 // 7)  # moments about a pixel do not cancel, however far from zero the mean is
     sums.add_up(channels, lambda row, c: (deviation := x.row(row)[c] - pivot[c], deviation), [x])
+    (plain, squares), share = sums.of_piece(e.task, channels), 1.0 / count.to(F32)
+    for c in e.strips(channels):
+        offset = plain[c] * share
+        plain[c], squares[c] = pivot[c] + offset, squares[c] - offset * plain[c]
 
 
 @routine
-def use_moments(e: Emitter, *, norm: _NormArg, pivot: Floats, sums: SumsArg, out: AffineArg, channels: Value) -> None:
+def use_moments(e: Emitter, *, norm: _NormArg, sums: SumsArg, out: AffineArg, channels: Value) -> None:
     c, count = e.strip(e.task * e.lanes, channels), sums.rows.total.to(F64)
-    first, second = (moment / count for moment in _totals(e, sums, channels, c))
-    mean, variance = pivot[c].to(F64) + first, e.max(second - first * first, 0.0)
+    pivot, first, second = sums.first[c].to(F64), e.variable(e.zeros(F64)), e.variable(e.zeros(F64))
+    for piece in e.range(sums.rows.pieces):
+        means, squares = sums.of_piece(piece, channels)
+        offset, size = means[c].to(F64) - pivot, sums.rows.piece(piece)[1].to(F64)
+        first.value += offset * size
+        second.value += offset * offset * size + squares[c].to(F64)
+    offset = first.value / count
+    mean, variance = pivot + offset, e.max(second.value / count - offset * offset, 0.0)
     _write_affine(e, norm, mean, variance, out, c)
     with e.when(norm.mean.given):
         for running, new in ((norm.mean, mean), (norm.variance, variance * (count / (count - 1.0)))):
@@ -116,12 +129,8 @@ def use_moments(e: Emitter, *, norm: _NormArg, pivot: Floats, sums: SumsArg, out
 
 def from_batch(s: Schedule, norm: Norm, x: Image, out: Affine) -> None:
     """The norm of `x` by its own statistics, which also move the running ones."""
-    # Moments about one of the pixels do not cancel, however far from zero the mean is.
-    pivot = x.data + (x.height // 2 * x.width + x.width // 2) * x.pitch
-    sums = Sums.over(s, x)
-    shared: dict[str, Any] = {"pivot": pivot, "sums": sums, "channels": x.channels}
-    s.add(sum_moments(), sums.rows.pieces, backwards=True, x=x, **shared)
-    s.add(use_moments(), ceil_div(x.channels, s.isa.lanes), norm=norm, out=out, **shared)
+    sums = Sums.take(s, sum_moments(), x, x=x)
+    s.add(use_moments(), ceil_div(x.channels, s.isa.lanes), norm=norm, sums=sums, out=out, channels=x.channels)
 
 
 @routine

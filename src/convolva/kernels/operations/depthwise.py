@@ -313,6 +313,14 @@ def pack(s: Schedule, filters: Filters, target: Address, gain: Address | None = 
     )
 
 
+def _whole_bands(s: Schedule, y: Image, bands: Partition) -> Partition | None:
+    """Tasks that are runs of pixels, which another routine can follow. That takes equal bands, and enough of them."""
+    if y.height % bands.pieces or y.batch * bands.pieces < 4 * s.threads:
+        return None
+    band = bands.longest * y.width
+    return s.partition(y.pixels, max(band, min(1024, s.isa.l2_bytes // 4 // y.pixel_bytes)), band)
+
+
 def convolve(
     s: Schedule,
     x: Image,
@@ -330,6 +338,9 @@ def convolve(
     tiles = _Tiles.over(
         team, sliding.stencil, y, lambda n, pixels: team.streaming_partition(n, pixels * y.pixel_bytes * group)
     )
+    pixels = _whole_bands(s, y, tiles.bands) if sharing == 1 else None
+    if pixels:
+        tiles = tiles._replace(pieces=Partition(tiles.pieces.total, pixels.pieces, sliding.stencil.runs(y.width)))
     s.add(
         slide(sliding),
         tasks=tiles.pieces.pieces * spans.pieces,
@@ -344,6 +355,8 @@ def convolve(
         tiles=tiles,
         zeros=blank,
     )
+    if pixels:
+        s.note_pieces(y, pixels)
 
 
 def weight_gradient(s: Schedule, x: Image, dy: Image, dw: Filters, window: Window) -> None:

@@ -157,6 +157,8 @@ def forward(
         blocks=blocks,
         spans=spans,
     )
+    if w.groups == spans.pieces == 1:
+        s.note_pieces(y, blocks)
 
 
 @routine

@@ -8,16 +8,17 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from convolva.kernels.compiler.emit import Emitter, Pointer, Strip, Value
 from convolva.kernels.compiler.images import Image, Matrix, require_shape
 from convolva.kernels.compiler.memory import Address, new_buffer
 from convolva.kernels.compiler.program import Partition, PartitionArg, Schedule
-from convolva.kernels.compiler.routine import routine
+from convolva.kernels.compiler.routine import Routine, routine
 from convolva.kernels.operations.activations import IDENTITY, Activation
 
 _TOGETHER = 4  # rows that are added up in registers
+_MOST_ROWS = 2048  # that float32 adds up accurately
 _AHEAD = 4096  # bytes
 
 
@@ -85,8 +86,15 @@ def evaluate(
 
 def apply(s: Schedule, formula: Formula, y: Image) -> None:
     require_shape(formula.x.shape, y)
+    arguments: dict[str, Any] = {"operands": formula, "y": y, "channels": y.channels, "area": y.area}
+    if (
+        (rows := s.pieces_just_written(formula.x))
+        and formula.addend is None
+        and y.data.buffer not in s.steps[-1].buffers
+    ):
+        return s.add_to_last(evaluate(formula.parts), rows=rows, **arguments)
     rows = s.streaming_partition(y.pixels, y.pixel_bytes)
-    s.add(evaluate(formula.parts), rows.pieces, operands=formula, y=y, channels=y.channels, area=y.area, rows=rows)
+    s.add(evaluate(formula.parts), rows.pieces, rows=rows, **arguments)
 
 
 @dataclass(frozen=True)
@@ -98,10 +106,23 @@ class Sums:
     rows: Partition
 
     @classmethod
+    def new(cls, rows: Partition, channels: int) -> Sums:
+        return cls(new_buffer(rows.pieces * channels), new_buffer(rows.pieces * channels), rows)
+
+    @classmethod
     def over(cls, s: Schedule, x: Image, by_image: bool = False) -> Sums:
-        longest = min(s.streaming_partition(x.pixels, x.pixel_bytes).longest, 2048)  # which float32 adds up accurately
-        rows = Partition(x.pixels, x.batch, x.area) if by_image else s.partition(x.pixels, longest)
-        return cls(new_buffer(rows.pieces * x.channels), new_buffer(rows.pieces * x.channels), rows)
+        longest = min(s.streaming_partition(x.pixels, x.pixel_bytes).longest, _MOST_ROWS)
+        return cls.new(Partition(x.pixels, x.batch, x.area) if by_image else s.partition(x.pixels, longest), x.channels)
+
+    @classmethod
+    def take(cls, s: Schedule, summing: Routine, of: Image, by_image: bool = False, **arguments: Any) -> Sums:
+        """Schedule a routine that takes them. If it can follow the tasks that write `of`, it needs no pass of its own."""
+        if not by_image and (rows := s.pieces_just_written(of)) and rows.longest <= _MOST_ROWS:
+            s.add_to_last(summing, sums=(sums := cls.new(rows, of.channels)), channels=of.channels, **arguments)
+        else:
+            sums = cls.over(s, of, by_image)
+            s.add(summing, sums.rows.pieces, backwards=True, sums=sums, channels=of.channels, **arguments)
+        return sums
 
 
 class SumsArg(NamedTuple):
@@ -111,10 +132,13 @@ class SumsArg(NamedTuple):
     second: Pointer
     rows: PartitionArg
 
+    def of_piece(self, piece: Value, channels: Value) -> tuple[Pointer, Pointer]:
+        return self.first + piece * channels, self.second + piece * channels
+
     def cleared(self, channels: Value) -> tuple[Pointer, Pointer]:
         """This task's two rows of sums, set to zero."""
         e = channels.e
-        first, second = self.first + e.task * channels, self.second + e.task * channels
+        first, second = self.of_piece(e.task, channels)
         for c in e.strips(channels):
             first[c] = second[c] = 0.0
         return first, second
@@ -174,19 +198,8 @@ def gradient_sums(
 ) -> Sums:
     """With g the gradient in front of the activation: sums of g and of g * (x - centre), and g itself in `out`."""
     require_shape(formula.x.shape, dy, out)
-    sums = Sums.over(s, dy, by_image)
-    s.add(
-        differentiate(formula.parts, out is not None),
-        sums.rows.pieces,
-        backwards=True,
-        operands=formula,
-        dy=dy,
-        centre=centre,
-        out=out,
-        sums=sums,
-        channels=dy.channels,
-    )
-    return sums
+    summing = differentiate(formula.parts, out is not None)
+    return Sums.take(s, summing, dy, by_image, operands=formula, dy=dy, centre=centre, out=out)
 
 
 @routine
