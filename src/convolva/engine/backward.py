@@ -94,7 +94,7 @@ class BackwardPass:
         """A max pool only moves gradients, so their sums stay what they were."""
         if saved.layer.pool and saved.pool:
             dx = self.blank(saved.layer.nodes[0])
-            return Gradient(saved.layer.pool.op.input_gradient(self.s, saved.pool, dy.image, dx), True, dy.sums)
+            return Gradient(saved.layer.pool.op.maximum_gradient(self.s, saved.pool, dy.image, dx), True, dy.sums)
         return dy
 
     def _norm(self, layer: FusedLayer, norm: Fused[NormOp], formula: Formula, affine: Affine, dy: Gradient) -> Gradient:

@@ -45,15 +45,16 @@ class _OverRanges(CoreOp):
     def forward(self, s: Schedule, operands: Operands) -> None:
         pooling.pool(s, operands.inputs[0], operands.output, *self._both_ranges(operands), self.maximum)
 
-    def input_gradient(self, s: Schedule, operands: Operands, dy: Image, dx: Image) -> Image:
-        if self.maximum:
-            pooling.maximum_gradient(s, operands.inputs[0], operands.output, dy, dx, *self._both_ranges(operands))
-        else:
-            pooling.average_gradient(s, dy, dx, *self._both_ranges(operands))
+    def maximum_gradient(self, s: Schedule, operands: Operands, dy: Image, dx: Image) -> Image:
+        pooling.maximum_gradient(s, operands.inputs[0], operands.output, dy, dx, *self._both_ranges(operands))
         return dx
 
     def backward(self, s: Schedule, operands: Operands, dy: Gradient, gradients: Gradients) -> None:
-        gradients.give(0, self.input_gradient(s, operands, dy.image, gradients.blank(0)), owned=True)
+        if self.maximum:
+            gradients.give(0, self.maximum_gradient(s, operands, dy.image, gradients.blank(0)), owned=True)
+        elif wanted := gradients.of_input(0):
+            dx, earlier = wanted
+            pooling.average_gradient(s, dy.image, dx, *self._both_ranges(operands), earlier)
 
 
 @dataclass(frozen=True)

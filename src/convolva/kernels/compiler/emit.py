@@ -20,7 +20,7 @@ from dataclasses import dataclass
 from itertools import count
 from typing import Any, Self, TypeVar, cast
 
-from convolva.kernels.compiler.dtypes import BOOL, F32, I32, I64, PTR, VOID, DType
+from convolva.kernels.compiler.dtypes import BOOL, F16, F32, I32, I64, PTR, VOID, DType
 from convolva.kernels.compiler.isa import InstructionSet
 
 _UNROLLED = 16  # registers in the longest run that `strips` unrolls, when its length is known
@@ -66,6 +66,7 @@ class Value:
     __lt__, __le__ = _comparison("slt", "olt"), _comparison("sle", "ole")
     __gt__, __ge__ = _comparison("sgt", "ogt"), _comparison("sge", "oge")
     equals, differs = _comparison("eq", "oeq"), _comparison("ne", "une")
+    unordered = _comparison("", "uno")  # whether either is a NaN
     within = _comparison("ult", "")  # 0 <= self < other
 
     def __neg__(self) -> Value:
@@ -94,7 +95,10 @@ class Value:
             how = "sitofp" if signed else "uitofp"
         else:
             how = "trunc" if target.bits < self.type.bits else "sext" if signed else "zext"
-        return self.e.define(target, f"{how} {self} to {target}")
+        result = self.e.define(target, f"{how} {self} to {target}")
+        if self.type.name == F16.name:  # or LLVM would compare and select in float16, which it has to emulate
+            return self.e.call(f"@llvm.arithmetic.fence.{target.suffix}", target, result)
+        return result
 
     def view(self, scalar: DType) -> Value:
         """The same bits as another type."""

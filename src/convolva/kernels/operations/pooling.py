@@ -8,14 +8,16 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import reduce
 from itertools import product
-from typing import Literal, NamedTuple
+from operator import or_
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
 from convolva.kernels.compiler.dtypes import F32, I64
-from convolva.kernels.compiler.emit import Emitter, Pointer, Strip, Value
+from convolva.kernels.compiler.emit import Emitter, Floats, Pointer, Strip, Value
 from convolva.kernels.compiler.images import Image, ImageArg, raster, require_shape
 from convolva.kernels.compiler.memory import Address, constant
 from convolva.kernels.compiler.program import Partition, PartitionArg, Schedule
@@ -106,20 +108,43 @@ def _registers(e: Emitter, channels: Value, together: int) -> Iterator[list[Stri
         yield [e.strip(first, channels)]
 
 
-def _prefetch_below(x: ImageArg, n: Value, top: Value, left: Value, c: Strip, longest: int) -> None:
-    """What the next row of small windows will read. The hardware loses track of such short, interleaved runs."""
-    for i, j in product(range(min(longest, 2)), repeat=2):
-        (x.pixel(n, top + i, left + j) + c.start).prefetch()
+def _below(x: ImageArg, n: Value, top: Value, left: Value) -> list[Floats]:
+    """Two pairs of pixels that the next row of small windows will read. The hardware loses track of such short runs."""
+    return [x.pixel(n, top + i, left) for i in range(2)]
+
+
+@routine
+def take_small_maxima(
+    e: Emitter,
+    longest: int,
+    *,
+    x: ImageArg,
+    y: ImageArg,
+    down: _TablesArg,
+    across: _TablesArg,
+    blocks: PartitionArg,
+    channels: Value,
+) -> None:
+    """Of windows that are short enough to unroll."""
+    for _, n, row, column in raster(e, *blocks.piece(e.task), y.height, y.width):
+        pixels = [x.pixel(n, i, j) for i, j in product(down.covered(row, longest), across.covered(column, longest))]
+        target, below = y.pixel(n, row, column), _below(x, n, down.bound(row, 1), across.bound(column, 0))
+        for c in e.strips(channels):
+            values = [pixel[c] for pixel in pixels]
+            is_nan = reduce(or_, map(Value.unordered, values[::2], [*values[1::2], values[-1]]))
+            target[c] = e.select(is_nan, math.nan, reduce(e.max, values))
+            for pixel in below:
+                pixel.prefetch_share(2, c)
 
 
 @routine
 def reduce_ranges(
     e: Emitter,
     mode: Mode,
-    longest: int,
     *,
     x: ImageArg,
     y: ImageArg,
+    addend: ImageArg,
     down: _TablesArg,
     across: _TablesArg,
     blocks: PartitionArg,
@@ -128,23 +153,27 @@ def reduce_ranges(
     """A task is a block of output pixels and a span of channels."""
     index, span_index = divmod(e.task, spans.pieces)
     channel, span = spans.piece(span_index)
-    x, y, blank = x.from_channel(channel), y.from_channel(channel), e.zeros() + (-math.inf if mode == "max" else 0.0)
-    combine = e.maximum if mode == "max" else Value.__add__
+    x, y, addend = (image.from_channel(channel) for image in (x, y, addend))
+    blank, combine = (e.zeros() - math.inf, e.maximum) if mode == "max" else (e.zeros(), Value.__add__)
     for _, n, row, column in raster(e, *blocks.piece(index), y.height, y.width):
         for strips in _registers(e, span, 4):
             results = [e.variable(blank) for _ in strips]
-            for i in down.covered(row, longest):
+            for i in down.covered(row):
                 line = [e.variable(blank) for _ in strips]  # summing by rows keeps a large average accurate
-                for j in across.covered(column, longest):
+                for j in across.covered(column):
                     weight = down.weights[i] * across.weights[j] if mode == "weigh inputs" else 1.0
                     for c, partial in zip(strips, line, strict=True):
                         partial.value = combine(partial.value, x.pixel(n, i, j)[c] * weight)
                 for result, partial in zip(results, line, strict=True):
                     result.value = combine(result.value, partial.value)
-            weight = down.weights[row] * across.weights[column] if mode == "weigh outputs" else 1.0
+            if mode == "weigh outputs":
+                for result in results:
+                    result.value *= down.weights[row] * across.weights[column]
+            with e.when(addend.data.given):
+                for c, result in zip(strips, results, strict=True):
+                    result.value += addend.pixel(n, row, column)[c]
             for c, result in zip(strips, results, strict=True):
-                _prefetch_below(x, n, down.bound(row, 1), across.bound(column, 0), c, longest)
-                y.pixel(n, row, column)[c] = result.value * weight
+                y.pixel(n, row, column)[c] = result.value
 
 
 def _unrolled(*axes: Ranges) -> int:
@@ -152,28 +181,38 @@ def _unrolled(*axes: Ranges) -> int:
     return longest if longest <= 3 else 0
 
 
-def _reduce(s: Schedule, mode: Mode, x: Image, y: Image, down: Ranges, across: Ranges) -> None:
-    require_shape((x.batch, y.height, y.width, x.channels), y)
+def _reduce(
+    s: Schedule, mode: Mode, x: Image, y: Image, down: Ranges, across: Ranges, addend: Image | None = None
+) -> None:
+    require_shape((x.batch, y.height, y.width, x.channels), y, addend)
     blocks = s.streaming_partition(y.pixels, ceil_div(x.area, y.area) * x.pixel_bytes)
+    tables = {"down": down.tables(x.height, y.height), "across": across.tables(x.width, y.width)}
+    shared: dict[str, Any] = {"x": x, "y": y, "blocks": blocks, **tables}
+    if mode == "max" and (longest := _unrolled(down, across)):
+        return s.add(take_small_maxima(longest), blocks.pieces, channels=x.channels, **shared)
     spans = Partition(x.channels, 1, 1) if y.pixels >= s.threads else s.partition(x.channels, x.channels, panel(s.isa))
-    s.add(
-        reduce_ranges(mode, _unrolled(down, across) if mode == "max" else 0),
-        tasks=blocks.pieces * spans.pieces,
-        x=x,
-        y=y,
-        down=down.tables(x.height, y.height),
-        across=across.tables(x.width, y.width),
-        blocks=blocks,
-        spans=spans,
-    )
+    s.add(reduce_ranges(mode), blocks.pieces * spans.pieces, addend=addend, spans=spans, **shared)
 
 
 def pool(s: Schedule, x: Image, y: Image, down: Ranges, across: Ranges, maximum: bool) -> None:
+    if (
+        not maximum
+        and y.pixels == 1 < s.threads
+        and x.area > x.channels
+        and (rows := int(down.stops[0] - down.starts[0])) >= s.threads
+    ):
+        # The layers on either side share out such an image by its rows, so each thread first adds up its own.
+        edges = down.starts[0] + np.arange(s.threads + 1) * rows // s.threads
+        parts = Image.new(1, s.threads, 1, x.channels)
+        _reduce(s, "weigh outputs", x, parts, Ranges(edges[:-1], edges[1:], down.weights.repeat(s.threads)), across)
+        x, down, across = parts, replace(Ranges.adaptive(s.threads, 1), weights=np.ones(1)), Ranges.adaptive(1, 1)
     _reduce(s, "max" if maximum else "weigh outputs", x, y, down, across)
 
 
-def average_gradient(s: Schedule, dy: Image, dx: Image, down: Ranges, across: Ranges) -> None:
-    _reduce(s, "weigh inputs", dy, dx, down.turned(dx.height), across.turned(dx.width))
+def average_gradient(
+    s: Schedule, dy: Image, dx: Image, down: Ranges, across: Ranges, addend: Image | None = None
+) -> None:
+    _reduce(s, "weigh inputs", dy, dx, down.turned(dx.height), across.turned(dx.width), addend)
 
 
 @routine
@@ -205,15 +244,18 @@ def route_to_maxima(
     for row in e.range(y.height):
         clear(down.bound(row, 1))
         for column in e.range(y.width):
+            below = _below(x, n, down.bound(row, 1), across.bound(column, 0)) if longest else []
             for strips in _registers(e, channels, 4):
                 peaks = [y.pixel(n, row, column)[c] for c in strips]
-                for c in strips:
-                    _prefetch_below(x, n, down.bound(row, 1), across.bound(column, 0), c, longest)
+                for c, pixel in product(strips, below):
+                    pixel.prefetch_share(2, c)
                 waiting = [e.variable(dy.pixel(n, row, column)[c]) for c in strips]
                 for i in down.covered(row, longest):
                     for j in across.covered(column, longest):
                         for c, peak, gradient in zip(strips, peaks, waiting, strict=True):
-                            value = x.pixel(n, i, j)[c].to(y.data.dtype).to(F32)  # rounded as its maximum was
+                            value = x.pixel(n, i, j)[c]
+                            if x.data.dtype != y.data.dtype:
+                                value = value.to(y.data.dtype).to(F32)  # rounded as its maximum was
                             hit = value.equals(peak) | value.differs(value)
                             share = e.select(hit, gradient.value, 0.0)
                             dx.pixel(n, i, j)[c] = share if tiled else share + dx.pixel(n, i, j)[c]

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from convolva.kernels.compiler.dtypes import F32
 from convolva.kernels.compiler.emit import Emitter, Floats, Index, Pointer, Value
 from convolva.kernels.compiler.images import Matrix
-from convolva.kernels.compiler.rounding import round_up
+from convolva.kernels.compiler.rounding import ceil_div, round_up
 from convolva.kernels.compiler.routine import Int64s, routine
 from convolva.kernels.products.microkernels.base import Microkernel
 from convolva.kernels.products.packing import WORD, PanelWidth
@@ -86,12 +86,13 @@ def multiply_panel(
     a = a._replace(line_step=1) if transposed else a._replace(word_step=1)  # which frees registers in the inner loop
     depth, strips, pitch = micro.depth(terms), width.strips(e, columns), width.vectors * e.lanes
     cache_line = WORD.per_cache_line
+    pace = e.min(ceil_div(e.value(pitch), e.max(rows // micro.rows, 1)), cache_line)  # so that it ends with the tiles
 
     def left(starts: list[Pointer], i: int, k: Value) -> Value:
         return starts[i].of(micro.accumulator)[k * a.word_step].spread(e.lanes)
 
     def right(wanted: Pointer, k: Value) -> list[Value]:
-        (wanted + k * min(pitch, cache_line)).prefetch()
+        (wanted + k * pace).prefetch()
         return [(b + k * pitch).of(micro.accumulator)[e.strip(strip.start)] for strip in strips]
 
     def row_scale(start: Pointer, i: int) -> Value:
@@ -103,7 +104,7 @@ def multiply_panel(
     for lines in e.unrolled(rows, *micro.heights(transposed)):
         starts = [a.data + line * a.line_step for line in lines]
         tile = [[e.variable(e.zeros(micro.accumulator)) for _ in strips] for _ in lines]
-        wanted = ahead + e.min(lines[0] // micro.rows, max(0, pitch // cache_line - 1)) * depth * cache_line
+        wanted = ahead + lines[0] // micro.rows * depth * pace
         prefetch_some(e, soon)
         for line, offset in product(lines, range(0, pitch, cache_line)) if transposed else ():
             (
