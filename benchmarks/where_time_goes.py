@@ -6,6 +6,7 @@ python benchmarks/where_time_goes.py resnet50 [--batch 1] [--precision fast] [--
 import argparse
 import time
 from collections import defaultdict
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -17,7 +18,7 @@ from convolva.kernels.compiler import program
 from convolva.kernels.compiler.dtypes import I64
 from convolva.kernels.compiler.emit import Emitter
 from convolva.kernels.compiler.memory import constant
-from convolva.kernels.compiler.routine import Int64s, routine
+from convolva.kernels.compiler.routine import Int64s, Routine, routine
 from convolva.kernels.products.microkernels.base import Microkernel
 from convolva.kernels.products.toom_cook import Tiling
 
@@ -27,29 +28,41 @@ def read_clock(e: Emitter, *, out: Int64s) -> None:
     out[0] = e.call("@llvm.readcyclecounter", I64)
 
 
-def describe(step_routine, arguments):
-    """The name of the routine and how it was specialised, then the shapes that it ran on."""
-    tilings = [f"F({x.outputs}, {x.taps})" for x in step_routine.fixed if isinstance(x, Tiling)]
-    arithmetic = [type(x).__name__ for x in step_routine.fixed if isinstance(x, Microkernel)]
-    name = " ".join([step_routine.body.__name__, *tilings, *arithmetic])
-    shapes = [f"{key}={value.shape}" for key, value in arguments.items() if hasattr(value, "shape")]
-    return name, " ".join(shapes[:2]) or " ".join(
-        f"{k}={v}" for k, v in arguments.items() if k in ("channels", "total")
-    )
+def flattened(fixed):
+    for x in fixed:
+        yield from flattened(x) if isinstance(x, tuple) else [x]
+
+
+def name_of(step_routine):
+    """With how it was specialised."""
+    fixed = list(flattened(step_routine.fixed))
+    if parts := [x for x in fixed if isinstance(x, Routine)]:
+        return ", then ".join(map(name_of, parts))
+    tilings = [f"F({x.outputs}, {x.taps})" for x in fixed if isinstance(x, Tiling)]
+    arithmetic = [type(x).__name__ for x in fixed if isinstance(x, Microkernel)]
+    return " ".join([step_routine.body.__name__, *tilings, *arithmetic])
 
 
 def instrument():
-    """Make every step of a schedule read the clock before and after itself."""
-    add, stamps = program.Schedule.add, []
+    """Make every step of a program read the clock before and after itself."""
+    add, compile_steps, stamps, shapes = program.Schedule.add, program.Program.__init__, [], {}
 
-    def add_timed(s, step_routine, tasks, scratch_bytes=0, **arguments):
-        ticks = np.zeros(2, np.int64)
-        stamps.append((*describe(step_routine, arguments), ticks))
-        add(s, read_clock(), 1, out=constant(ticks))
-        add(s, step_routine, tasks, scratch_bytes, **arguments)
-        add(s, read_clock(), 1, out=constant(ticks) + 1)
+    def add_noted(s, *positional, **arguments):
+        add(s, *positional, **arguments)
+        images = [f"{key}={value.shape}" for key, value in arguments.items() if hasattr(value, "shape")]
+        shapes[id(s.steps), len(s.steps) - 1] = " ".join(images[:2])
 
-    program.Schedule.add = add_timed
+    def compile_timed(self, schedule, *passed):
+        timed = schedule.fresh()
+        for index, step in enumerate(schedule.steps):
+            ticks, beside = np.zeros(2, np.int64), replace(timed, owner=step.owner)
+            stamps.append((name_of(step.routine), shapes[id(schedule.steps), index], ticks))
+            add(beside, read_clock(), 1, out=constant(ticks))
+            timed.steps.append(step)
+            add(beside, read_clock(), 1, out=constant(ticks) + 1)
+        compile_steps(self, timed, *passed)
+
+    program.Schedule.add, program.Program.__init__ = add_noted, compile_timed
     return stamps
 
 

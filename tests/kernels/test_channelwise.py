@@ -105,6 +105,18 @@ def test_batch_norm_far_from_zero():
     assert error(norm.running_var, x.double().var((0, 2, 3))) < 1e-5
 
 
+@pytest.mark.parametrize(("size", "stride", "groups"), [(1, 1, 1), (3, 2, 1), (3, 1, 21), (3, 2, 21)])
+def test_sums_that_follow_a_convolution_task_by_task(size, stride, groups):
+    def unit():
+        return nn.Conv2d(21, 21, size, stride, size // 2, groups=groups, bias=False), nn.BatchNorm2d(21), nn.SiLU()
+
+    check(nn.Sequential(*unit(), *unit(), nn.Conv2d(21, 5, 1), nn.GELU()), (9, 21, 16, 19))
+
+
+def test_a_global_average_of_one_large_image():
+    check(nn.AdaptiveAvgPool2d(1), (1, 17, 13, 8), team=3)
+
+
 def test_batch_norm_of_vectors():
     check(nn.Sequential(nn.Linear(5, 17, bias=False), nn.BatchNorm1d(17), nn.ReLU()), (9, 5))
 

@@ -22,7 +22,7 @@ from convolva.kernels.compiler.memory import Buffer, MemoryPool, address_of, arr
 from convolva.kernels.compiler.program import Program, Schedule
 from convolva.kernels.compiler.routine import AnyPointer, routine, source, symbol
 from convolva.kernels.operations.activations import Activation
-from convolva.kernels.operations.depthwise import Stencil, slide
+from convolva.kernels.operations.depthwise import Sliding, Stencil, slide
 from convolva.kernels.operations.pointwise import Formula, apply
 from convolva.kernels.products.matmul import multiply_panel
 from convolva.kernels.products.microkernels import MICROKERNELS, microkernels
@@ -55,7 +55,7 @@ def test_the_processors_dot_product_is_used():
 def test_neon_cross_compiles():
     assert "fpcr" in jit.assembly(run_steps(True), NEON).lower()
     for each in (
-        slide(Stencil(Window((3, 3)), 4), 1, True, Activation("silu"), True),
+        slide(Sliding(Stencil(Window((3, 3)), 4), 1, True, Activation("silu"), True)),
         pack_weights(microkernels(NEON, "fast")[-1], Tiling(4, 3), False),
     ):
         assert "fmla" in jit.assembly(each, NEON)

@@ -55,7 +55,7 @@ class Float16(Microkernel):
 
 @pytest.mark.parametrize(
     ("arithmetic", "rows", "vectors"),
-    [(Float32, 4, 3), (ScaledInt16, 9, 1), (InnerProductInt16, 6, 3), (Float16, 5, 2)],
+    [(Float32, 4, 3), (ScaledInt16, 9, 1), (InnerProductInt16, 7, 3), (Float16, 5, 2)],
     ids=str,
 )
 @pytest.mark.parametrize(
@@ -78,7 +78,7 @@ def test_another_tile_or_arithmetic_is_only_a_record(
 @pytest.mark.parametrize("scale", [1, 1e-20, 1e20])
 def test_the_inner_product_leaves_room_to_add_two_elements(guarded, each_isa, monkeypatch, inputs, scale):
     """Each row and each column has nearly all of its norm in one element, and those of a pair meet."""
-    force_method(monkeypatch, lambda target: InnerProductInt16(target, 6, 3, rate=1))
+    force_method(monkeypatch, lambda target: InnerProductInt16(target, 7, 3, rate=1))
     torch.manual_seed(0)
     layer, x = nn.Linear(inputs, 53, bias=False), torch.randn(31, inputs) / 100
     layer.weight.data /= 100

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from kernel_checks import BACKWARD, FORWARD, error, force_method, most_reduced
 from torch.nn import functional
 
-from convolva.kernels.compiler.dtypes import F16, F32, F64
+from convolva.kernels.compiler.dtypes import F16, F64
 from convolva.kernels.compiler.images import Image, Window
 from convolva.kernels.compiler.memory import constant, new_buffer
 from convolva.kernels.compiler.program import Program, Schedule
@@ -179,16 +179,13 @@ class TestATypeThatCannotBeTakenRaises:
         with pytest.raises(TypeError, match=r"operands\.scale takes float, not half"):
             pointwise.apply(Schedule(), Formula(x, scale, scale), x)
 
-    def test_adding_up_a_strided_gradient_in_half_precision(self, monkeypatch):
-        convolution = LAYERS["im2col"].on_kernels(monkeypatch, "float32")
-        with pytest.raises(TypeError, match="expected an image of float"):
-            convolution.data_gradient(Schedule(), Image.new(1, 2, 2, 19), Image.new(1, 4, 4, 21, F16))
 
-    @pytest.mark.parametrize(("maxima", "gradient"), [(F16, F32), (F32, F16)], ids=str)
-    def test_a_max_pools_gradient_that_would_be_rounded(self, maxima, gradient):
-        x, y, axis = Image.new(1, 2, 2, 4), Image.new(1, 1, 1, 4, maxima), Ranges.adaptive(2, 1)
-        with pytest.raises(TypeError, match="expected an image of float"):
-            pooling.maximum_gradient(Schedule(), x, y, y.blank(), Image.new(*x.shape, gradient), axis, axis)
+def test_a_max_pools_gradient_finds_maxima_that_were_rounded():
+    x, dy, axes = noise((2, 6, 4, 21)), noise((2, 3, 2, 21), HALF), (Ranges.adaptive(6, 3), Ranges.adaptive(4, 2))
+    y = run(lambda s, x, y: pooling.pool(s, x, y, *axes, maximum=True), [x], dy.shape, HALF)
+    dx = run(lambda s, *images: pooling.maximum_gradient(s, *images, *axes), [x, y, dy], x.shape, HALF)
+    leaf = exact(x.astype(HALF)).requires_grad_()
+    assert torch.equal(exact(dx), torch.autograd.grad(functional.max_pool2d(leaf, 2), leaf, exact(dy))[0])
 
 
 @settings(max_examples=30)

@@ -60,7 +60,9 @@ class BackwardPass:
         """Add a finished image to the gradient of a node."""
         if node not in self.differentiable:
             return
-        if node in self.gradients or image.dtype == F16 != self.graph[node].dtype:
+        if widens := image.dtype == F16 != self.graph[node].dtype:
+            self._test(image)
+        if widens or node in self.gradients:
             dx, earlier = self.accumulator(node)
             pointwise.apply(self.s, Formula(image, addend=earlier), dx)
         else:
@@ -93,8 +95,9 @@ class BackwardPass:
     def _unpool(self, saved: Saved, dy: Gradient) -> Gradient:
         """A max pool only moves gradients, so their sums stay what they were."""
         if saved.layer.pool and saved.pool:
-            dx = self.blank(saved.layer.nodes[0])
-            return Gradient(saved.layer.pool.op.maximum_gradient(self.s, saved.pool, dy.image, dx), True, dy.sums)
+            dx = saved.layer.pool.op.maximum_gradient(self.s, saved.pool, dy.image, self.blank(saved.layer.nodes[0]))
+            self._test(dx)
+            return Gradient(dx, True, dy.sums)
         return dy
 
     def _norm(self, layer: FusedLayer, norm: Fused[NormOp], formula: Formula, affine: Affine, dy: Gradient) -> Gradient:

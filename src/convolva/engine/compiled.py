@@ -73,7 +73,7 @@ class CompiledSubgraph:
 
         given = Interface(graph, subgraph, precision, inputs, weights, outputs, differentiable, cached)
         may_narrow = precision == "fast" and s.isa.stores_halves and not s.direct
-        halves, blank = halved(graph, subgraph, s) if may_narrow else set(), s.fresh()
+        halves, blank = halved(graph, subgraph, s, bool(differentiable)) if may_narrow else set(), s.fresh()
         forward = ForwardSteps.of(s, given, halves)
         derived = [item.address.buffer for item in derivations.items]
         passed = [buffer for x in inputs.values() for buffer in x.buffers]

@@ -105,7 +105,8 @@ class ForwardPass:
         if gate:
             replace(first.convolution, gate=gate[0]).forward(s, x, first.output, first.epilogue)
         elif (middle := chain.letters.find("D")) >= 0:
-            strips.around_stencil(s, x, *[None, *stages, None][middle : middle + 3])
+            before, after = stages[:middle], stages[middle + 1 :]
+            strips.around_stencil(s, x, before[0] if before else None, stages[middle], after[0] if after else None)
         else:
             strips.pair(s, x, first, *others)
         return Saved(layers[-1], gain=self._gain(s, layers[0], x, first.convolution.gain))
@@ -169,6 +170,7 @@ class ForwardPass:
             saved = Saved(layer, core, Formula(y, activation=layer.activation), gain=gain)
         if layer.pool is None:
             return saved
+        self.watch.image(s, y)
         layer.pool.op.forward(s, pool := self._operands(layer, layer.pool.node, [y], output))
         return replace(saved, pool=pool)
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections import defaultdict
 from collections.abc import Sequence, Set
 from dataclasses import dataclass
 
@@ -22,11 +21,12 @@ from convolva.kernels.operations.half_range import NoiseGain
 _UNIT = 8  # channels. AVX2 has no masked load of float16, so it would move any others one by one
 
 
-def outgrows_cache(shape: Sequence[int], s: Schedule) -> bool:
-    return F32.nbytes(math.prod(shape)) > s.threads * s.isa.l2_bytes
+def outgrows_cache(shape: Sequence[int], s: Schedule, trains: bool) -> bool:
+    """What training keeps leaves the caches in any case, however many cores there are."""
+    return F32.nbytes(math.prod(shape)) > 2 * s.isa.l2_bytes * (1 if trains else s.threads)
 
 
-def halved(graph: Graph, subgraph: Subgraph, s: Schedule) -> set[int]:
+def halved(graph: Graph, subgraph: Subgraph, s: Schedule, trains: bool) -> set[int]:
     """The nodes that gain by it, and whose writers and readers all take it. Those that share memory go together."""
     ends = {*subgraph.inputs, *subgraph.outputs}
     refused = ends | {node for node in subgraph.nodes if graph[node].image[1] % _UNIT}
@@ -36,7 +36,9 @@ def halved(graph: Graph, subgraph: Subgraph, s: Schedule) -> set[int]:
     aliases = find_aliases(graph, subgraph.layers, ends)
     hosts = {node: outermost(node, aliases) for node in (*subgraph.inputs, *subgraph.nodes)}
     refused = {hosts[node] for node in refused}
-    return {node for node, host in hosts.items() if host not in refused and outgrows_cache(graph[host].shape, s)}
+    return {
+        node for node, host in hosts.items() if host not in refused and outgrows_cache(graph[host].shape, s, trains)
+    }
 
 
 def gradients_suit_halves(layers: Sequence[FusedLayer]) -> bool:
@@ -44,17 +46,16 @@ def gradients_suit_halves(layers: Sequence[FusedLayer]) -> bool:
     return {layer.norm.op.standardises for layer in layers if layer.norm} == {True}
 
 
-def only_added(layers: Sequence[FusedLayer]) -> set[int]:
-    """The residual branches, which may be tiny or zero without harm: it is the sum that has to be exact."""
-    added = defaultdict[int, bool](lambda: True)
+def only_added(layers: Sequence[FusedLayer], halves: Set[int]) -> set[int]:
+    """The residual branches, which may be tiny or zero without harm, as long as their sum is tested."""
+    branches: dict[int, bool] = {}
     for layer in reversed(layers):
         is_sum = layer.addend is not None and not (layer.core or layer.norm)
-        is_dropped = bool(layer.core and isinstance(layer.core.op, Gate)) and added.get(layer.output, False)
-        added[layer.inputs[0]] &= is_sum or is_dropped
-        added |= dict.fromkeys(layer.inputs[1:], False)
-        if layer.addend is not None:
-            added.setdefault(layer.addend, True)
-    return {node for node, only in added.items() if only}
+        is_dropped = bool(layer.core and isinstance(layer.core.op, Gate)) and branches.get(layer.output, False)
+        for position, node in enumerate(layer.images):
+            added = position == len(layer.inputs) or (position == 0 and (is_sum or is_dropped))
+            branches[node] = branches.get(node, True) and added and layer.output in halves
+    return {node for node, only in branches.items() if only}
 
 
 @dataclass(frozen=True)

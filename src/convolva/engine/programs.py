@@ -79,7 +79,7 @@ class ForwardSteps:
     def of(cls, s: Schedule, given: Interface, halves: Set[int]) -> ForwardSteps:
         """With the nodes in `halves` stored in float16."""
         graph, layers = given.graph.with_dtypes(dict.fromkeys(halves, F16)), given.subgraph.layers
-        watch = Watch(new_buffer(1, I64), only_added(layers))
+        watch = Watch(new_buffer(1, I64), only_added(layers, halves))
         images = {node: received.image(s) for node, received in given.inputs.items()} | {**given.outputs}
         forward = ForwardPass(graph, given.precision, given.weights, images, given.cached, given.differentiable, watch)
         with _watching(s, watch.intact, halves) as watched:
@@ -143,10 +143,9 @@ class CheckedProgram:
     def run(self, addresses: Sequence[int], memory: MemoryPool) -> np.ndarray | None:
         """The block, or None if float16 has not held these values."""
         block = memory.take(self.results.nbytes)
-        intact = block[: I64.itemsize].view(np.int64)
-        intact[0] = 1
+        block[0] = 1
         self._program.run_at([*addresses, *self.results.addresses(block)], memory.take(self._program.arena_bytes))
-        return block if intact[0] else None
+        return block if block[0] else None
 
 
 class Fallback(Generic[Variant]):

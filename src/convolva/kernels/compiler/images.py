@@ -7,13 +7,14 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from convolva.kernels.compiler.dtypes import F16, F32, I64, PTR, U8, DType
-from convolva.kernels.compiler.emit import Emitter, Floats, Index, Pointer, Value
+from convolva.kernels.compiler.emit import Emitter, Floats, Index, Pointer, Strip, Value
 from convolva.kernels.compiler.memory import Address, new_buffer
 from convolva.kernels.compiler.rounding import ceil_div, round_up
 
 Pair = tuple[int, int]
 
 STORAGE_TYPES = F32, F16, U8  # what an image may hold. Bytes can be read, but not written
+_AHEAD = 4096  # bytes
 
 
 @dataclass(frozen=True)
@@ -142,6 +143,10 @@ class Matrix(NamedTuple):
     def at(self, row: Index, column: Index = 0) -> Matrix:
         """The matrix that starts there. One that was not given stays so."""
         return Matrix((self.row(row) + column).otherwise(self.data, self.data.given), self.pitch)
+
+    def prefetch_beyond(self, first: Value, rows: int, c: Strip) -> None:
+        """For a loop that takes these rows side by side, which does not look like a stream to the processor."""
+        (self.row(first + rows) + _AHEAD // self.data.dtype.itemsize).prefetch_share(rows, c)
 
     def either(self, other: Matrix, keep: Value) -> Iterator[Matrix]:
         """This matrix where `keep` holds, and `other` where not. For two types, the loop's body is emitted twice."""

@@ -64,7 +64,7 @@ class Step:
     words: list[Any]
     owner: int  # the thread that runs all of its tasks, or -1 for the whole team
     condition: Address | None  # of an int64; where that is 0 by the time of the step, it has no tasks
-    writes: tuple[Image, Partition] | None = None  # if each task finishes one piece of that image's pixels
+    writes: tuple[Image, Partition] | None  # if each task finishes one piece of that image's pixels
 
     @property
     def buffers(self) -> list[Buffer]:
@@ -106,7 +106,13 @@ class Schedule:
         return replace(self, threads=1, owner=thread)
 
     def add(
-        self, routine: Routine, tasks: int, scratch_bytes: int = 0, backwards: bool = False, **arguments: Any
+        self,
+        routine: Routine,
+        tasks: int,
+        scratch_bytes: int = 0,
+        backwards: bool = False,
+        writes: tuple[Image, Partition] | None = None,
+        **arguments: Any,
     ) -> None:
         """Run `routine` once for each task, which has `scratch_bytes` to work in. A pointer may be None.
 
@@ -114,16 +120,15 @@ class Schedule:
         """
         routine, words = routine.bind(arguments)
         self.steps.append(
-            Step(routine, -tasks if backwards else tasks, scratch_bytes, words, self.owner, self.condition)
+            Step(routine, -tasks if backwards else tasks, scratch_bytes, words, self.owner, self.condition, writes)
         )
 
-    def note_pieces(self, image: Image, pixels: Partition) -> None:
-        """That each task of the last step finishes its piece of these pixels."""
-        self.steps[-1] = replace(self.steps[-1], writes=(image, pixels))
-
     def pieces_just_written(self, image: Image) -> Partition | None:
-        writes = self.steps[-1].writes if self.steps else None
-        return writes[1] if writes and writes[0] == image else None
+        """Of its pixels, if each task of the last step finishes one."""
+        for last in self.steps[-1:]:
+            if last.writes and (last.writes[0], last.owner, last.condition) == (image, self.owner, self.condition):
+                return last.writes[1]
+        return None
 
     def add_to_last(self, routine: Routine, **arguments: Any) -> None:
         """Run it at the end of each task of the last step, while what that has written is in the cache."""

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, fields
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from convolva.kernels.compiler.dtypes import F32, F64
-from convolva.kernels.compiler.emit import Emitter, Floats, Pointer, Strip, Value
+from convolva.kernels.compiler.emit import Emitter, Pointer, Strip, Value
 from convolva.kernels.compiler.images import Image, Matrix
 from convolva.kernels.compiler.memory import Address, new_buffer
 from convolva.kernels.compiler.program import Schedule

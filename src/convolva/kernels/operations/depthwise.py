@@ -345,6 +345,7 @@ def convolve(
         slide(sliding),
         tasks=tiles.pieces.pieces * spans.pieces,
         scratch_bytes=y.pixel_bytes,
+        writes=(y, pixels) if pixels else None,
         x=x,
         ring=0,
         taps=taps,
@@ -355,8 +356,6 @@ def convolve(
         tiles=tiles,
         zeros=blank,
     )
-    if pixels:
-        s.note_pieces(y, pixels)
 
 
 def weight_gradient(s: Schedule, x: Image, dy: Image, dw: Filters, window: Window) -> None:

@@ -148,6 +148,7 @@ def forward(
         convolve(product, gate is not None),
         tasks=w.groups * blocks.pieces * spans.pieces,
         scratch_bytes=WORD.nbytes(scratch_words(w, blocks.longest)),
+        writes=(y, blocks) if w.groups == spans.pieces == 1 else None,
         x=x,
         gate=gate,
         w=w,
@@ -157,8 +158,6 @@ def forward(
         blocks=blocks,
         spans=spans,
     )
-    if w.groups == spans.pieces == 1:
-        s.note_pieces(y, blocks)
 
 
 @routine

@@ -64,6 +64,8 @@ def normalise_pixels(
         z, targets = _Standardised([x.row(first + i) for i in some], channels, eps), [y.row(first + i) for i in some]
         for c in e.strips(channels):
             factor, shift = weight[c], bias[c]
+            for image in (x, y):
+                image.prefetch_beyond(first + some[0], len(some), c)
             for i, target in enumerate(targets):
                 target[c] = z(i, c) * factor + shift
 
@@ -103,6 +105,8 @@ def differentiate_pixels(
         offset, slope = (_means(channels, len(some), term) for term in (g, along))
         for c in e.strips(channels):
             a, b = plain[c], products[c]
+            for image in (x, dy):
+                image.prefetch_beyond(first + some[0], len(some), c)
             for i, target in enumerate(targets):
                 gradient, standard = given[i][c], z(i, c)
                 a, b = a + gradient, b + gradient * standard

@@ -19,7 +19,6 @@ from convolva.kernels.operations.activations import IDENTITY, Activation
 
 _TOGETHER = 4  # rows that are added up in registers
 _MOST_ROWS = 2048  # that float32 adds up accurately
-_AHEAD = 4096  # bytes
 
 
 class FormulaParts(NamedTuple):
@@ -116,7 +115,7 @@ class Sums:
 
     @classmethod
     def take(cls, s: Schedule, summing: Routine, of: Image, by_image: bool = False, **arguments: Any) -> Sums:
-        """Schedule a routine that takes them. If it can follow the tasks that write `of`, it needs no pass of its own."""
+        """Schedule a routine that takes them, in the tasks that write `of` if those come just before."""
         if not by_image and (rows := s.pieces_just_written(of)) and rows.longest <= _MOST_ROWS:
             s.add_to_last(summing, sums=(sums := cls.new(rows, of.channels)), channels=of.channels, **arguments)
         else:
@@ -146,17 +145,13 @@ class SumsArg(NamedTuple):
     def add_up(
         self, channels: Value, terms: Callable[[Value, Strip], tuple[Value, Value]], reads: Sequence[Matrix] = ()
     ) -> None:
-        """This task's sums of `a` and of `a * b`, where `a, b = terms(row, c)`.
-
-        It prefetches what that `reads`, since rows that go side by side do not look like a stream to the processor.
-        """
+        """This task's sums of `a` and of `a * b`, where `a, b = terms(row, c)`. It prefetches what that `reads`."""
         e = channels.e
         (start, count), (first, second) = self.rows.piece(e.task), self.cleared(channels)
         for rows in e.unrolled(count, _TOGETHER, 1):
             for c in e.strips(channels):
                 for matrix in reads:
-                    ahead = matrix.row(start + rows[0] + len(rows)) + _AHEAD // matrix.data.dtype.itemsize
-                    ahead.prefetch_share(len(rows), c)
+                    matrix.prefetch_beyond(start + rows[0], len(rows), c)
                 (a, b), *rest = (terms(start + row, c) for row in rows)
                 plain, products = a, a * b
                 for a, b in rest:

@@ -6,7 +6,7 @@ Two 1x1 layers, as in a ConvNeXt block, need no whole rows.
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from convolva.kernels.compiler.emit import Emitter, Pointer, Value
 from convolva.kernels.compiler.images import Image, ImageArg, require_shape
@@ -24,7 +24,7 @@ from convolva.kernels.products.packing import WORD, line_pitch
 from convolva.kernels.products.prefetch import OutputBlock
 from convolva.kernels.products.weights import PackedWeights, PackedWeightsArg
 
-_BLOCK = 168  # pixels in one product: whole tiles of any height
+_BLOCK = 168  # pixels in one product: whole tiles of six or seven rows
 
 
 class Stage(NamedTuple):
@@ -87,23 +87,25 @@ def pair(s: Schedule, x: Image, first: Stage, second: Stage) -> None:
 
 
 class _Strip(NamedTuple):
-    """The geometry of the stencil, and of the scratch: what the products reserve, a ring of its input, its output."""
+    """The input of the stencil, and the scratch: what the products reserve, a ring of input rows, the output rows."""
 
-    height: Any  # of its input
-    width: Any
-    channels: Any
-    rows: Any  # of its output, at a time
-    ring: Any
-    reserved: Any
+    height: int
+    width: int
+    channels: int
+    reserved: int  # words
+    ring: int
+    rows: int
 
 
 class _StripArg(NamedTuple):
+    """`_Strip` in a routine."""
+
     height: Value
     width: Value
     channels: Value
-    rows: Value
-    ring: Value
     reserved: Value
+    ring: Value
+    rows: Value
 
 
 def _one_image(image: ImageArg, n: Value) -> ImageArg:
@@ -135,46 +137,49 @@ def convolve_strips(
     (top, height), stencil, pitch = bands.piece(band), sliding.stencil, line_pitch(strip.channels)
     x, addend, y = (_one_image(image, n) for image in (x, addend, y))
     ring = ImageArg(e.scratch + strip.reserved, strip.height, strip.width, pitch)
-    ready = e.variable(0)  # the rows of the ring before this one are there, or not needed
-    for start, rows in e.blocks(height, strip.rows):
-        row, pixels = top + start, rows * y.width
-        if before:
-            stop = e.min(stencil.source_row(row + rows - 1, stencil.window.size[0] - 1) + 1, strip.height)
-            ready.value = e.max(ready.value, stencil.source_row(row, 0))
-            with e.repeat() as as_long_as:
-                as_long_as(ready.value < stop)
-                place = ready.value % strip.ring
-                count = e.min(stop - ready.value, strip.ring - place)
-                for first, length in e.blocks(count * strip.width, _BLOCK):
-                    block = Pixels(x, Grid(strip.height, strip.width), ready.value * strip.width + first, length)
-                    out = ring.matrix.at(place * strip.width + first)
-                    before.convolve(block, w1, out, bias1, None, [before.ahead(block)])
-                ready.value += count
+    ready, one = e.variable(0), e.value(1)  # rows of the ring before `ready` are there, or not needed
 
-        held = y
-        if after:  # as an image of which only these rows exist
-            held = ImageArg(ring.pixel(0, strip.ring, -(row * y.width)), y.height, y.width, pitch)
-        one = e.value(1)
-        tiles = TilesArg(PartitionArg(rows, one, one), PartitionArg(stencil.runs(y.width), one, one), row)
+    def fill_ring(product: Product, start: Value, stop: Value) -> None:
+        ready.value = e.max(ready.value, start)
+        with e.repeat() as as_long_as:
+            as_long_as(ready.value < stop)
+            place = ready.value % strip.ring
+            count = e.min(stop - ready.value, strip.ring - place)
+            for first, length in e.blocks(count * strip.width, _BLOCK):
+                block = Pixels(x, Grid(strip.height, strip.width), ready.value * strip.width + first, length)
+                out = ring.matrix.at(place * strip.width + first)
+                product.convolve(block, w1, out, bias1, None, [product.ahead(block)])
+            ready.value += count
+
+    def project(product: Product, source: ImageArg, start: Value, pixels: Value) -> None:
+        for first, length in e.blocks(pixels, _BLOCK):
+            block = Pixels(source, Grid(y.height, y.width), start + first, length)
+            following = OutputBlock(block.first + length, length, y.height * y.width)
+            out, extra = y.matrix.at(block.first), addend.matrix.at(block.first)
+            product.convolve(block, w3, out, bias3, extra, [following.span(y), following.span(addend)])
+
+    for offset, rows in e.blocks(height, strip.rows):
+        row = top + offset
+        if before:
+            last = stencil.source_row(row + rows - 1, stencil.window.size[0] - 1)
+            fill_ring(before, stencil.source_row(row, 0), e.min(last + 1, strip.height))
+        # In the scratch, it is an image of which only these rows exist.
+        target = ImageArg(ring.pixel(0, strip.ring, -(row * y.width)), y.height, y.width, pitch) if after else y
         depthwise.slide(sliding)(
             e,
             0,
             x=ring if before else x,
             ring=strip.ring,
             taps=taps,
-            y=held,
+            y=target,
             bias=bias2,
             addend=None if after else addend,
             spans=PartitionArg(strip.channels, one, one),
-            tiles=tiles,
+            tiles=TilesArg(PartitionArg(rows, one, one), PartitionArg(stencil.runs(y.width), one, one), row),
             zeros=zeros,
         )
-
-        for first, length in e.blocks(pixels, _BLOCK) if after else ():
-            block = Pixels(held, Grid(y.height, y.width), row * y.width + first, length)
-            following = OutputBlock(block.first + length, length, y.height * y.width)
-            out, extra = y.matrix.at(block.first), addend.matrix.at(block.first)
-            after.convolve(block, w3, out, bias3, extra, [following.span(y), following.span(addend)])
+        if after:
+            project(after, target, row * y.width, rows * y.width)
 
 
 def around_stencil(s: Schedule, x: Image, before: Stage | None, middle: Stage, after: Stage | None) -> None:
@@ -210,6 +215,6 @@ def around_stencil(s: Schedule, x: Image, before: Stage | None, middle: Stage, a
         addend=last.epilogue.addend,
         y=y,
         bands=bands,
-        strip=_Strip(source.height, source.width, source.channels, rows, ring(rows), reserved),
+        strip=_Strip(source.height, source.width, source.channels, reserved, ring(rows), rows),
         zeros=blank,
     )

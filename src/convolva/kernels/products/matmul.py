@@ -112,14 +112,15 @@ def multiply_panel(
             ).prefetch()  # a weight gradient's sums may be far larger than the cache
         micro.accumulate(tile, depth, partial(left, starts), partial(right, wanted))
 
+        shifts = [e.variable(e.zeros()) for _ in strips]  # always added, which is free beside a scale
+        with e.when(bias.given):
+            for strip, shift in zip(strips, shifts, strict=True):
+                shift.value = bias[strip]
         results = []
         for line, start, totals in zip(lines, starts, tile, strict=True):
-            for strip, total in zip(strips, totals, strict=True):
+            for strip, total, shift in zip(strips, totals, shifts, strict=True):
                 value = micro.finish(total.value, partial(row_scale, start), partial(column_scale, strip.start))
-                results.append((line, strip, e.variable(value)))
-        with e.when(bias.given):
-            for _, strip, result in results:
-                result.value += bias[strip]
+                results.append((line, strip, e.variable(value + shift.value)))
         with e.when(addend.data.given):
             for line, strip, result in results:
                 result.value += addend.row(line)[strip]

@@ -48,7 +48,10 @@ class Microkernel(ABC):
         return self.vectors * self.isa.lanes
 
     def heights(self, of_panel: bool = False) -> tuple[int, ...]:
-        """The tile's rows, then those of ever shorter tiles for what is left over. Of a panel, one fewer may leave none."""
+        """The tile's rows, then those of ever shorter tiles for what is left over.
+
+        For the rows `of_panel`, it gives up a row if that leaves nothing over.
+        """
         rows = self.rows - (of_panel and self.rows > 4 and self.panel % (self.rows - 1) == 0)
         return rows, *(1 << level for level in reversed(range((rows - 1).bit_length())))
 
