@@ -7,13 +7,14 @@ common. After a layer it has become many values, and those show as a gap in a sa
 
 from __future__ import annotations
 
+import ctypes
 from typing import Any
 
 import numpy as np
 
 from convolva.kernels.compiler.dtypes import I32
 from convolva.kernels.compiler.emit import Emitter, Pointer, Value
-from convolva.kernels.compiler.memory import address_of, constant, new_buffer
+from convolva.kernels.compiler.memory import constant, new_buffer
 from convolva.kernels.compiler.program import PartitionArg, Program, Schedule
 from convolva.kernels.compiler.routine import Int32s, Int64s, routine
 
@@ -64,6 +65,25 @@ def measure_magnitudes(
         out[i] = _largest(e, x + starts[i], channels)
 
 
+@routine
+def find_gaps(e: Emitter, *, measured: Int32s, samples: Value, images: Value, each: Value, found: Int32s) -> None:
+    """From `measure_magnitudes`, which gave `each` powers for an image. The highest of all joins the samples."""
+    found[0], highest = 0, e.variable(e.value(0, I32))
+    for image in e.range(images):
+        top, second = _two_highest(e, measured + (samples + image * each), each)
+        highest.value = e.max(highest.value, top)
+        with e.when(top.equals(_INFINITY) | ((top - second > _GAP) & (second > 0))):
+            found[0] = 1
+    measured[samples] = highest.value
+    for i in e.range(samples + 1):
+        below, rank = e.variable(e.zeros(I32)), e.variable(e.zeros(I32))
+        for k in e.strips(samples + 1):
+            smaller = e.select(measured[k] < measured[i], measured[k], 0)
+            below.value, rank.value = e.max(below.value, smaller), rank.value + e.min(smaller, 1)
+        with e.when((rank.value.reduce() > _IGNORED) & (measured[i] - below.value.reduce(e.max) > _GAP)):
+            found[0] = 1
+
+
 class OutlierTest:
     """For contiguous float32 images, wherever they lie."""
 
@@ -72,21 +92,16 @@ class OutlierTest:
         images, size = (images, area * channels) if area * channels >= _FEWEST else (1, images * area * channels)
         pieces = s.partition(size, 1 << 16, s.isa.lanes)
         tasks = images * pieces.pieces
-        self._images, self._samples, self._results = images, len(starts), len(starts) + 2 * tasks
-        x, out = new_buffer(images * size, I32), new_buffer(self._results, I32)
+        x, measured = new_buffer(images * size, I32), new_buffer(len(starts) + 2 * tasks, I32)
         sampling: dict[str, Any] = {"starts": constant(starts), "samples": len(starts), "channels": channels}
-        s.add(measure_magnitudes(), tasks, backwards=True, x=x, out=out, pieces=pieces, count=tasks, **sampling)
-        self._program = Program(s, [x.buffer, out.buffer])
+        s.add(measure_magnitudes(), tasks, backwards=True, x=x, out=measured, pieces=pieces, count=tasks, **sampling)
+        found = new_buffer(1, I32)
+        s.add(
+            find_gaps(), 1, measured=measured, samples=len(starts), images=images, each=2 * pieces.pieces, found=found
+        )
+        self._program = Program(s, [x.buffer, found.buffer])
 
     def __call__(self, address: int) -> bool:
-        out = np.empty(self._results, np.int32)
-        self._program.run_at([address, address_of(out)])
-        powers = out[self._samples :].reshape(self._images, -1)
-        top = powers.max(1)
-        second = powers.max(1, where=powers < top[:, None], initial=0)
-        if (highest := top.max()) == _INFINITY or ((top - second > _GAP) & (second > 0)).any():
-            return True
-        out[self._samples] = highest
-        ladder = np.sort(out[: self._samples + 1])
-        usual = ladder[ladder.searchsorted(1) + _IGNORED :]
-        return bool((usual[1:] - usual[:-1] > _GAP).any())
+        found = ctypes.c_int32()
+        self._program.run_at([address, ctypes.addressof(found)])
+        return bool(found)
