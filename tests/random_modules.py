@@ -18,6 +18,7 @@ import torchvision
 from torch import nn
 from torch.nn import functional
 from torch.nn.modules.module import register_module_forward_hook
+from torch.overrides import TorchFunctionMode
 from torch.utils.checkpoint import checkpoint
 
 from convolva import accelerate
@@ -666,6 +667,22 @@ def tampered(name, twins):
     return undo
 
 
+def on_a_kink(m, x, seed):
+    """Whether an input of a ReLU is within rounding of zero, where either slope is a right gradient."""
+    nearest = []
+
+    class Watch(TorchFunctionMode):
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            if function.__name__ in ("relu", "leaky_relu", "hardtanh"):
+                nearest.append(args[0].abs().where(args[0] != 0, 1).min())
+            return function(*args, **(kwargs or {}))
+
+    torch.manual_seed(seed)
+    with torch.no_grad(), Watch():
+        m(x.clone())
+    return min(nearest) < torch.finfo().eps
+
+
 def compare_stock(seed, rounds=3):
     """`compare`, with enough calls before each change for the Python to be skipped."""
     rng, twins = random.Random(seed), (stock(seed), stock(seed))
@@ -676,7 +693,9 @@ def compare_stock(seed, rounds=3):
     def check(calls):
         for _ in range(calls):
             x = torch.randn(2, CHANNELS, 5, 6).contiguous(memory_format=layout)
-            found = disagreement(fast, twins, x, mode, rng.randrange(1000))
+            found = disagreement(fast, twins, x, mode, draw := rng.randrange(1000))
+            if found and all([on_a_kink(m, x, draw) for m in twins]):  # both, since a call may move their statistics
+                found = [line for line in found if not line.startswith("gradient of")]
             assert not found, f"seed {seed} ({mode}), {name} of {names}: {found[:2]}"
 
     with patch.object(shortcuts, "_PERIOD", 1):

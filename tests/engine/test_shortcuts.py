@@ -49,7 +49,7 @@ def test_a_gradient_of_a_gradient_applies_a_patch_once(x):
         assert not disagreement(accelerate(twins[0]), twins, x, "twice", 0)
 
 
-@pytest.mark.parametrize("seed", range(10))
+@pytest.mark.parametrize("seed", [*range(10), 999, 3761])  # in the last two, a ReLU's input is within rounding of zero
 def test_random_stock_networks_that_are_tampered_with(seed):
     random_modules.compare_stock(seed)
 
