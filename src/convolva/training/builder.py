@@ -36,17 +36,20 @@ _SAMPLED = 256  # images, to measure their mean and spread
 
 
 class Builder:
-    """`dataset` has no test split. A recipe's network is built once, however often it is asked for."""
+    """`dataset` has no test split. A recipe, and its network, are made once, however often they are asked for."""
 
     def __init__(self, task: tasks.Task, dataset: Dataset, statistics: DatasetStatistics, run: TrainingRun) -> None:
         self._task, self._dataset, self._statistics, self._run = task, dataset, statistics, run
         self._drafts: dict[str, tuple[Config, TaskNetwork]] = {}
+        self._recipes: dict[Choices, Recipe] = {}
         self._large_only = False
 
     def propose(self, choices: Choices) -> Recipe:
         choices = replace(choices, large=choices.large or self._large_only)
-        start = self._run.start
-        return propose_recipe(self._task.learner, self._dataset, self._statistics, start.options, choices, start.origin)
+        if choices not in self._recipes:
+            start, data = self._run.start, (self._dataset, self._statistics)
+            self._recipes[choices] = propose_recipe(self._task.learner, *data, start.options, choices, start.origin)
+        return self._recipes[choices]
 
     def first_recipe(self) -> Recipe:
         """The cautious one. Offline, the large backbone's weights may be the only ones at hand."""

@@ -53,7 +53,8 @@ def fit(setup: Setup, run: TrainingRun) -> Fitted:
     site = setup.probe_site
     probed = fit_probe(setup, site, run) if site and setup.recipe.transfer != "none" else None
     setup = replace(setup, features={})  # training moves them
-    setup = setup.following(run.start.recipe or _settled(setup, probed, run))
+    score, answers = _probe_score(setup, probed, run) if probed else (None, None)
+    setup = setup.following(run.start.recipe or _settled(setup, score, run))
     if probed and setup.recipe.transfer == "head":
         run.say(describe_training(setup.recipe))
         run.announce([probed.epoch], setup.config)
@@ -70,32 +71,33 @@ def fit(setup: Setup, run: TrainingRun) -> Fitted:
     # Pretrained features have not learned the labels. From scratch, only now are there any to compare images by.
     examples = probed.examples if probed else features_of(setup, site, run)
     fitted = replace(fitted, suspects=find_suspects(setup, examples))
-    return _refitted(fitted, probed, run) if probed and fitted.answers == "saved" else fitted
+    return _refitted(fitted, probed, answers, run) if probed and fitted.answers == "saved" else fitted
 
 
-def _settled(setup: Setup, probed: Probed | None, run: TrainingRun) -> Recipe:
+def _settled(setup: Setup, score: ProbeScore | None, run: TrainingRun) -> Recipe:
     """The leader measures, so that every process makes the same choices."""
-    options, leads = run.options, run.group.leads
-    is_open = not (options.transfer or options.frozen) and setup.recipe.transfer != "head"
-    score = _probe_score(setup, probed, run) if leads and probed and is_open and len(setup.images.val) else None
-    keeping_labels = FlipTrial(setup, bool(options.flip)).keeping_labels if leads else None
-    return run.agreed(settle_recipe(setup.learner, setup.network, options, score, keeping_labels))
+    keeping_labels = FlipTrial(setup, bool(run.options.flip)).keeping_labels if run.group.leads else None
+    return run.agreed(settle_recipe(setup.learner, setup.network, run.options, score, keeping_labels))
 
 
-def _probe_score(setup: Setup, probed: Probed, run: TrainingRun) -> ProbeScore:
-    """Over all the images where that is cheap, so that a few validation images do not decide the run."""
-    metrics, indices = probed.epoch.metrics, setup.images.val
+def _probe_score(setup: Setup, probed: Probed, run: TrainingRun) -> tuple[ProbeScore | None, OutOfFold | None]:
+    """If the recipe depends on it. Out of fold where that is cheap, so that a few images do not decide the run."""
+    is_settled = run.start.recipe or run.options.transfer or run.options.frozen or setup.recipe.transfer == "head"
+    if is_settled or not run.group.leads or not len(setup.images.val):
+        return None, None
+    metrics, indices, answers = probed.epoch.metrics, setup.images.val, None
     if is_worthwhile(setup, probed, run):
         answers = cross_validate_probe(setup, probed, run)
         indices, scorer = answers.indices, tasks.named(setup.config.task).scorer
         metrics = scorer.over(setup.config, [answers.predictions], setup.images.store.samples_at(indices)).metrics()
-    return ProbeScore(*next(iter(metrics.items()), ("accuracy", math.nan)), len(indices))
+    return ProbeScore(*next(iter(metrics.items()), ("accuracy", math.nan)), len(indices)), answers
 
 
-def _refitted(fitted: Fitted, probed: Probed, run: TrainingRun) -> Fitted:
+def _refitted(fitted: Fitted, probed: Probed, answers: OutOfFold | None, run: TrainingRun) -> Fitted:
     """With the last layer fitted to the validation images too, where they were drawn from the training data.
 
-    A validation split of the user's own stays unseen, because `eval` may be asked to score it.
+    A validation split of the user's own stays unseen, because `eval` may be asked to score it. `answers` are the
+    probe's, if it has been cross-validated already.
     """
     setup, descent, images = fitted.setup, fitted.descent, fitted.setup.images
     if not (setup.drew_validation or run.options.folds) or not descent.best or descent.diverged:
@@ -107,5 +109,5 @@ def _refitted(fitted: Fitted, probed: Probed, run: TrainingRun) -> Fitted:
         probed = fit_probe(setup, probed.site, run)
     probed.refit()
     if not descent.best.number and (run.options.folds or is_worthwhile(setup, probed, run)):
-        return replace(fitted, answers="out-of-fold", out_of_fold=cross_validate_probe(setup, probed, run))
+        return replace(fitted, answers="out-of-fold", out_of_fold=answers or cross_validate_probe(setup, probed, run))
     return replace(fitted, descent=replace(descent, validation=probed.validation), answers="before-refit")
