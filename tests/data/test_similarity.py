@@ -160,6 +160,43 @@ def test_nor_are_they_a_leak_where_flaws_break_them_into_small_families(tmp_path
     assert not said(given, "leak") and given.flattering.tolist() == list(range(0, 30, 2))
 
 
+def shots_of(part, rng, count, play):
+    """Of parts that look the same, through a noisy sensor. With no `play`, they lie in a jig."""
+    for _ in range(count):
+        angle, *shift = rng.uniform(-play, play, 3).tolist()
+        placed = Image.fromarray(part).rotate(angle, Image.Resampling.BICUBIC, translate=shift)
+        pixels = np.asarray(cropped(placed, 0.1, 0.1, 0.9, 0.9))
+        yield (pixels + rng.normal(0, 2, pixels.shape)).clip(0, 255).astype(np.uint8)
+
+
+@pytest.mark.parametrize("play", [0, 3])
+@pytest.mark.parametrize(("products", "count"), [(2, 3), (6, 5), (2, 20)])
+def test_a_likeness_that_a_whole_class_shares_is_no_leak(tmp_path, products, count, play):
+    rng, places = np.random.default_rng(0), np.arange(products * count)
+    paths = saved(tmp_path, [one for n in range(products) for one in shots_of(scene(n, 200, 200), rng, count, play)])
+    labels = [str(place // count) for place in places]
+    given = dataset(paths, labels, ["train" if place % count else "val" for place in places])
+    prepared, scoring = prepare(given, SMALL), prepare_scoring(given, SMALL)
+    assert {finding.kind for finding in (*prepared.findings, *scoring.findings)} == {"similar-images"}
+    assert prepared.val.tolist() == prepared.flattering.tolist() == places[::count].tolist()
+    assert len(scoring.indices) == products
+    assert set(prepare(dataset(paths, labels), SMALL, 0.2).val // count) == set(range(products))
+
+
+def test_among_such_shots_a_file_that_is_there_twice_or_was_resized_is_still_a_leak(tmp_path):
+    shots = saved(tmp_path, shots_of(scene(0, 200, 200), np.random.default_rng(0), 6, 3))
+    smaller = saved(tmp_path / "smaller", [Image.open(shots[2]).resize((120, 120))])
+    given = prepare(dataset([*shots, shots[1], *smaller], splits=["train"] * 5 + ["val"] * 3), SMALL)
+    assert [one.files for one in given.findings if one.kind == "leak"] == [("1", "6"), ("2", "7")]
+    assert given.val.tolist() == [5]
+
+
+@pytest.mark.parametrize("play", [0, 3])
+def test_the_same_few_shots_are_duplicates_in_a_class_of_varied_images(photos, tmp_path, play):
+    shots = saved(tmp_path, shots_of(scene(50, 200, 200), np.random.default_rng(0), 3, play))
+    assert found([*shots, *photos]) == [[0, 1, 2]]
+
+
 def test_features_keep_second_shots_on_one_side(tmp_path):
     rng, paths = np.random.default_rng(0), saved(tmp_path, [scene(seed, 96, 96) for seed in range(60)])
     features = rng.normal(size=(20, 64)).repeat(3, 0) + rng.normal(0, 0.3, (60, 64))

@@ -20,6 +20,7 @@ from convolva.data.similarity import find_similar
 from convolva.data.splits import Relations, Splits, assign_splits, find_flattering, find_leaks, given_sides
 from convolva.data.statistics import statistics_of
 from convolva.data.store import Advance, Store, decode
+from convolva.data.uniform_classes import without_uniform_classes
 from convolva.errors import InputError
 
 Describe = Callable[[Store], np.ndarray]  # a pretrained network's features of each image: images x width
@@ -64,12 +65,12 @@ def prepare(
     `describe` is called once, before the split is drawn, and lets second shots of one subject count as similar images.
     """
     store = decode(dataset.samples, resize, advance)
-    unedited = find_duplicates(store.fingerprints)
-    duplicates, similar = _relatives(store, unedited)
+    alike = find_duplicates(store.fingerprints)
+    unedited, duplicates, similar = _relatives(store, alike)
     if describe:
         similar = _with_second_shots(store, describe(store), Relations(duplicates, duplicates, similar))
     if as_in_format_1:
-        settled = assign_splits(store.samples, unedited, val, group, seed, as_in_format_1=True).to_text(len(store))
+        settled = assign_splits(store.samples, alike, val, group, seed, as_in_format_1=True).to_text(len(store))
     elif settled and len(settled) != len(store):  # other images, for which the checkpoint is going to be refused
         settled = None
     splits = assign_splits(store.samples, duplicates, val, group, seed, similar, settled, unedited)
@@ -111,7 +112,7 @@ def prepare_scoring(
     seen = [sample for sample in dataset.samples if sample.split in earlier]
     small = replace(resize, height=_CHECK_SIZE, width=_CHECK_SIZE, fit="stretch", channels=1)
     both = decode([*store.samples, *seen], small, advance) if seen else store
-    duplicates, similar = _relatives(both, unedited := find_duplicates(both.fingerprints))
+    unedited, duplicates, similar = _relatives(both, find_duplicates(both.fingerprints))
     leaked, flattering, leaks = np.zeros(len(store), bool), np.zeros(0, np.intp), list[Finding]()
     if seen:
         # Only families with a scored image matter here, and those have a first member that is one.
@@ -129,8 +130,8 @@ def prepare_scoring(
     return Scoring(store, indices, flattering, chosen, findings, len(store) - len(indices), relations)
 
 
-def _relatives(store: Store, unedited: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The families of duplicates, edited ones included, and the pairs of similar images."""
+def _relatives(store: Store, unedited: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The families of duplicates, without edited ones and with them, and the pairs of similar images."""
     # Both stages have threads of their own. Those of BLAS would spin against them, and round by how many they are.
     with threadpool_limits(1, "blas"):
         matches = find_similar(store, unedited)
@@ -139,7 +140,8 @@ def _relatives(store: Store, unedited: np.ndarray) -> tuple[np.ndarray, np.ndarr
     labels = [sample.labels for sample in store.samples]
     mixed = {family for family, own in zip(families.tolist(), labels, strict=True) if own != labels[family]}
     among = np.isin(families, list(mixed))
-    return np.where(among & (len(mixed) > 2 and among.mean() > 0.1), unedited, families), matches.pairs
+    duplicates = np.where(among & (len(mixed) > 2 and among.mean() > 0.1), unedited, families)
+    return without_uniform_classes(store, unedited, duplicates, matches.pairs)
 
 
 def _with_second_shots(store: Store, features: np.ndarray, known: Relations) -> np.ndarray:

@@ -85,6 +85,7 @@ def similar_images(evidence: Evidence) -> Check | None:
     text = f"Of the scored images, {evaluation.images - rest['images']:,} look much like one that was learned from"
     advice = "Move each set of similar images into one split. The data checks name the files."
     if math.isnan(lower):
+        advice += " If they are of different things that look the same, as parts off a line do, the score stands."
         return Check("warning", f"{text}, and that leaves too few to score it without them.", advice)
     text += f". Without them its {shown.title} is {shown.show(lower)}, against {shown.show(value)} with them."
     worst = min(evidence.sign * end for end in evaluation.intervals.get(name, (value, value)))
