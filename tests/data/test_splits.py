@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from convolva.data import stratify
 from convolva.data.formats import read_dataset
 from convolva.data.prepare import prepare, prepare_scoring
-from convolva.data.records import Instance, Keypoint, Sample
+from convolva.data.records import Dataset, Instance, Keypoint, Sample
 from convolva.data.resize import Resize
 from convolva.data.splits import assign_splits, with_validation
 from convolva.errors import InputError
@@ -215,3 +215,10 @@ def test_each_keypoint_keeps_a_training_image_in_which_it_is_visible():
 def test_one_file_in_two_splits_is_named_once():
     samples = labelled("aba", ["0.jpg", "1.jpg", "0.jpg"], ["train", "train", "test"])
     assert said(assign_splits(samples, np.array([0, 1, 0]), 0), "leak").count("0.jpg is in the training and test") == 1
+
+
+def test_an_imbalance_is_counted_in_the_images_that_are_left_for_training():
+    pixels = np.random.default_rng(0).integers(0, 256, (60, 8, 8), np.uint8)
+    samples = tuple(Sample(str(i), one, ("cat" if i < 50 else "dog",)) for i, one in enumerate(pixels))
+    prepared = prepare(Dataset(Path(), "", "labels", ("cat", "dog"), samples), SMALL, 0.2)
+    assert "cat has 40 training images and dog only 8;" in said(prepared, "imbalance")

@@ -41,9 +41,9 @@ def check_duplicates(samples: Sequence[Sample], duplicates: np.ndarray) -> Itera
             yield Finding("duplicate", f"{names[0]} and {others} are duplicates of one image", names)
 
 
-def check_classes(dataset: Dataset, samples: Sequence[Sample]) -> Iterator[Finding]:
+def check_classes(dataset: Dataset, training: Sequence[Sample]) -> Iterator[Finding]:
     """Classes that are rare, that training never sees, or that are one name typed two ways."""
-    counts = class_counts(dataset, [sample for sample in samples if sample.split in (None, "train")])
+    counts = class_counts(dataset, training)
     noun = {"labels": "training image", "boxes": "training box", "points": "training point"}[dataset.kind]
     if unseen := [name for name, count in counts.items() if not count]:
         yield Finding("imbalance", f"there is no {noun} of {', '.join(unseen)}, which therefore cannot be learnt")

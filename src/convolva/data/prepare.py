@@ -79,7 +79,7 @@ def prepare(
         *store.findings,
         *splits.findings,
         *check_duplicates(store.samples, duplicates),
-        *check_classes(dataset, store.samples),
+        *check_classes(dataset, store.samples_at(splits.train)),
     )
     return Prepared(splits.train, splits.val, splits.test, splits.flattering, findings, splits.relations, store)
 
