@@ -9,7 +9,7 @@ from itertools import compress
 
 import numpy as np
 
-from convolva.data.checks import class_counts
+from convolva.data.checks import check_classes, class_counts
 from convolva.data.prepare import Prepared
 from convolva.data.records import Dataset, Finding, counted
 from convolva.data.splits import SPLIT_WORDS, find_flattering
@@ -71,7 +71,7 @@ class Inheritance:
             for some in (val, pool)
         )
         val = val if 2 * covered > names and len(val) < len(pool) else val[:0]
-        return _with_validation(images, np.setdiff1d(pool, val), val)
+        return _with_validation(images, dataset, np.setdiff1d(pool, val), val)
 
     def flagged(self, images: Prepared, wanted_validation: bool) -> Prepared:
         """With findings on what the scores cannot show, and the learned images among the flattering ones."""
@@ -117,14 +117,16 @@ def _with_relatives(marked: np.ndarray, groups: np.ndarray) -> np.ndarray:
     return np.isin(groups, groups[marked])
 
 
-def _with_validation(images: Prepared, train: np.ndarray, val: np.ndarray) -> Prepared:
-    """Which images resemble one in an earlier split changes with it."""
+def _with_validation(images: Prepared, dataset: Dataset, train: np.ndarray, val: np.ndarray) -> Prepared:
+    """Which images resemble one in an earlier split changes with it, and so does the balance of the classes."""
 
-    def resemblances(splits: Prepared) -> tuple[np.ndarray, list[Finding]]:
+    def checked(splits: Prepared) -> tuple[np.ndarray, list[Finding]]:
         sides = np.array(list(map(int, splits.to_text(len(splits.store)))))
-        return find_flattering(splits.store.samples, sides, splits.relations.duplicates, splits.relations.similar)
+        store, relations = splits.store, splits.relations
+        flattering, findings = find_flattering(store.samples, sides, relations.duplicates, relations.similar)
+        return flattering, [*findings, *check_classes(dataset, store.samples_at(splits.train))]
 
-    moved, stale = replace(images, train=train, val=val), set(resemblances(images)[1])
-    flattering, fresh = resemblances(moved)
+    moved, stale = replace(images, train=train, val=val), set(checked(images)[1])
+    flattering, fresh = checked(moved)
     findings = (*(one for one in images.findings if one not in stale), *fresh)
     return replace(moved, flattering=flattering, findings=findings)
