@@ -285,3 +285,22 @@ def test_label_studios_yolo_export_beside_the_users_own_images(tmp_path, folder)
     write(tmp_path / "labels/ffff0000-a.txt", "0 0.5 0.5 0.2 0.2\n")
     with pytest.raises(InputError, match=r"5d9e7849-a\.txt and .*ffff0000-a\.txt"):
         read_dataset(tmp_path)
+
+
+@pytest.mark.parametrize("export", ["json", "yolo"])
+def test_label_studios_uploads_of_one_name_are_read_after_the_cure_that_the_error_gives(tmp_path, export):
+    lay_out(tmp_path, "3/a.jpg", "4/a.jpg")  # the project's number is 3 too
+    uploads = {"3": "5d9e7849-a", "4": "ffff0000-a"}
+    if export == "json":
+        (task,) = json.loads(label_studio({"a.jpg": [{"choices": ["cat"]}]})["project-3.json"])
+        tasks = [task | {"data": {"image": f"/data/upload/3/{name}.jpg"}} for name in uploads.values()]
+        write(tmp_path / "export.json", json.dumps(tasks))
+    else:
+        for name in uploads.values():
+            write(tmp_path / f"labels/{name}.txt", "0 0.5 0.5 0.5 0.5\n")
+    with pytest.raises(InputError, match=r"could be .* rename the right one to 5d9e7849-a\.jpg\. .* media/upload"):
+        read_dataset(tmp_path)
+    renamed = [
+        (tmp_path / folder / "a.jpg").rename(tmp_path / folder / f"{one}.jpg") for folder, one in uploads.items()
+    ]
+    assert [sample.image for sample in read_dataset(tmp_path).samples] == renamed

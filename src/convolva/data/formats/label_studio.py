@@ -28,6 +28,8 @@ _OWN_COLUMNS = (
     *("agreement", "history", "split"),
 )
 
+_UPLOADS = re.compile(r".*\bupload/\d+/")  # the number is the project's, and says nothing of a folder with that name
+
 Json = dict[str, Any]
 
 
@@ -156,5 +158,5 @@ def _path(address: Any) -> str | None:
     if not isinstance(address, str):
         return None
     url = urlsplit(address.replace("[", "%5B").replace("]", "%5D"))
-    paths = [*parse_qs(url.query).get("d", ()), unquote(url.path), address]
+    paths = [*parse_qs(url.query).get("d", ()), _UPLOADS.sub("", unquote(url.path)), address]
     return next((path for path in paths if is_image(Path(path))), None)

@@ -169,7 +169,7 @@ class Tree:
 
         second, best = sorted(found, key=closeness)[-2:]
         if closeness(second) == closeness(best):
-            return f"{label_file}: {written} could be {second} or {best}; write its folder too, or remove one"
+            return f"{label_file}: {written} could be {second} or {best}{_cure(parts[-1], best)}"
         return best
 
     def _nearest(self, namesakes: list[Path], label_file: Path) -> list[Path]:
@@ -223,6 +223,17 @@ def _spellings(stem: str, name: str) -> Iterator[str]:
         yield stem[prefix.end() :]
     if name.isdecimal():
         yield from (name.zfill(width) for width in range(len(name) + 1, 17))
+
+
+def _cure(name: str, namesake: Path) -> str:
+    """For a name that fits several images."""
+    if not UPLOAD_PREFIX.match(name) or name_key(name).startswith(name_key(namesake.stem)):
+        return "; write its folder too, or remove one"
+    uploaded = name if is_image(Path(name)) else name + namesake.suffix
+    return (
+        f". Label Studio does not keep an upload's folder, so rename the right one to {uploaded}. Or, in place of "
+        "your images, use its own copies: those in media/upload, in its data folder"
+    )
 
 
 def _as_uploaded(stem: str) -> str:
