@@ -1,3 +1,4 @@
+import itertools
 import sys
 from dataclasses import replace
 
@@ -107,6 +108,28 @@ def test_a_crowded_image_scores_as_in_pycocotools_with_its_limit_raised():
     found = [[DetectedObject("a", rng.random(), box) for _, box in packed(rng, 300, 12)]]
     expected = cocoeval(samples, found, [280]).eval["precision"][..., 0, 0, 0]
     np.testing.assert_allclose(match(found, samples, "ab").precision[..., 0], expected)
+
+
+def test_the_python_that_scoring_runs_grows_only_in_proportion_to_an_images_boxes():
+    def lines_run(count):
+        corners = [(x, y, x + 12, y + 12) for y, x in (16 * np.stack(divmod(np.arange(count), 60), 1)).tolist()]
+        scores = np.random.default_rng(0).random(count).tolist()
+        found = [DetectedObject("a", score, box) for score, box in zip(scores, corners, strict=True)]
+        samples, lines, before = [sample(boxes=[("a", *box) for box in corners])], itertools.count(), sys.gettrace()
+
+        def trace(*_):
+            next(lines)
+            return trace
+
+        sys.settrace(trace)
+        try:
+            matches = match([found], samples, "a")
+        finally:
+            sys.settrace(before)
+        assert matches.right.all() and matches.right.shape == (10, count)
+        return next(lines)
+
+    assert lines_run(3000) <= 10 * lines_run(300)
 
 
 def test_scoring_neither_prints_nor_replaces_standard_output(capsys):
