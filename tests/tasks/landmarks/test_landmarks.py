@@ -78,7 +78,8 @@ def test_metrics():
         {"pixel_error": 6, "pck": 2 / 3, "median_pixel_error": 5, "score_visible": 0.8, "score_hidden": 0.1}
     )
     assert evaluation.per_name["b"] == pytest.approx({"images": 2, "pixel_error": 6.5, "pck": 0.5})
-    assert evaluation.guess_metrics["pixel_error"] == pytest.approx(2 * np.hypot(25, 5) / 3)
+    # Each `b` is guessed where the other is, and the only `a` at the centre of its image.
+    assert evaluation.guess_metrics["pixel_error"] == pytest.approx((2 * np.hypot(50, 10) + np.hypot(38, 22)) / 3)
     assert evaluation.worst[0].message == "b is 12.0 pixels off"
 
 

@@ -54,3 +54,14 @@ def test_metrics():
     assert [one.image for one in evaluation.worst] == ["missed", "other class", "half"]
     assert evaluation.per_name["a"]["iou"] == pytest.approx(0.25)
     assert 0.1 < scored.threshold() <= 0.3
+
+
+def test_the_baseline_is_not_told_the_box_of_the_image_that_it_answers():
+    def baseline(*samples):
+        arrays = {"presence": [0.9], "box": [(0, 0, 9, 9)], "classes": [[1, 0]]}
+        scored = scorer(CONFIG, samples, **{name: one * len(samples) for name, one in arrays.items()})
+        return scored.evaluate().guess_metrics["iou"]
+
+    left, right = sample(boxes=[("a", 0, 0, 48, 64)]), sample(boxes=[("a", 48, 0, 144, 128)], size=(128, 192))
+    assert baseline(left, right) == pytest.approx(1 / 3)  # each half of its image, a quarter apart
+    assert baseline(left) == pytest.approx(1 / 2)  # the whole image

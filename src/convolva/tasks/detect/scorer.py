@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-from collections import Counter
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
@@ -17,8 +16,7 @@ from convolva.tasks.detect.settings import DetectSettings
 from convolva.tasks.evaluation import Evaluation, Interval
 from convolva.tasks.operating_points import Candidates
 from convolva.tasks.scorer import Outcome, Scorer, Statistic, Yardstick, bootstrap_interval, widened
-from convolva.tasks.spatial.boxes import mean_box
-from convolva.tasks.spatial.scoring import mean, unknown_classes, worst
+from convolva.tasks.spatial.scoring import mean, mean_boxes, unknown_classes, worst
 
 if TYPE_CHECKING:
     from convolva.data.resize import Placement
@@ -56,7 +54,7 @@ class DetectScorer(Scorer[DetectSettings]):
         names, matches = self._names(), self._match()
         labelled, (found, right) = matches.labelled, self._tally()
         missed, added = (labelled - right).sum(1), (found - right).sum(1)
-        guessed = match(_mean_boxes(self.placements, samples, names), samples, names)
+        guessed = match(_guesses(self.placements, samples), samples, names)
         counts = labelled.sum(1)
         return Evaluation(
             task=self.config.task,
@@ -69,7 +67,7 @@ class DetectScorer(Scorer[DetectSettings]):
                 for label, name in enumerate(names)
                 if labelled[:, label].any() or found[:, label].any()
             },
-            guess="always each class's mean box, and the median count",
+            guess="always each class's mean box in the other images, and the median count",
             guess_metrics=_mean_precisions(guessed.precision) | {"count_error": mean(abs(counts - np.median(counts)))},
             worst=worst(
                 [sample.name for sample in samples],
@@ -169,19 +167,13 @@ def _intervals(matches: Matches, found: np.ndarray, right: np.ndarray) -> dict[s
     )
 
 
-def _mean_boxes(
-    places: Sequence[Placement], samples: Sequence[Sample], names: Sequence[str]
-) -> list[list[DetectedObject]]:
-    """A class that is labelled in one image gets no guess, which would be that image's own answer."""
-    objects = [(one, place) for sample, place in zip(samples, places, strict=True) for one in sample.objects]
-    images = Counter(name for sample in samples for name in set(sample.classes))
-    guesses: list[list[DetectedObject]] = [[] for _ in samples]
-    for name in names:
-        if images[name] > 1:
-            labelled = [(one, place) for one, place in objects if one.label == name]
-            for guess, box in zip(guesses, mean_box(labelled, places), strict=True):
-                guess.append(DetectedObject(name, 1.0, box))
-    return guesses
+def _guesses(places: Sequence[Placement], samples: Sequence[Sample]) -> list[list[DetectedObject]]:
+    objects = [sample.objects for sample in samples]
+    boxes = {
+        name: mean_boxes([[one for one in some if one.label == name] for some in objects], places)
+        for name in {one.label for some in objects for one in some}
+    }
+    return [[DetectedObject(name, 1.0, own[row]) for name, own in boxes.items()] for row in range(len(samples))]
 
 
 def _curve(matches: Matches, names: Sequence[str]) -> dict[str, object]:

@@ -15,7 +15,7 @@ from convolva.tasks.evaluation import Evaluation
 from convolva.tasks.landmarks.poses import extents, poses
 from convolva.tasks.landmarks.settings import LandmarksSettings
 from convolva.tasks.scorer import Outcome, Scorer, Statistic, Yardstick, widened
-from convolva.tasks.spatial.scoring import intervals, mean, unknown_classes, worst
+from convolva.tasks.spatial.scoring import intervals, mean, mean_of_others, unknown_classes, worst
 
 if TYPE_CHECKING:
     from convolva.tasks.config import Config
@@ -66,7 +66,7 @@ class LandmarksScorer(Scorer[LandmarksSettings]):
             spans["pck"] = widened(spans["pck"], int(np.nansum(figures["pck"])), np.isfinite(errors).sum())
         by_sight = {"score_visible": scores[visible], "score_hidden": scores[~visible]}
         fractions = truth / sizes[:, None]
-        usual = np.nansum(fractions, 0) / np.isfinite(fractions).sum(0).clip(1)
+        usual = mean_of_others(np.nan_to_num(fractions), np.isfinite(fractions), default=0.5)
         farthest = np.nan_to_num(errors).argmax(1)
         return Evaluation(
             task=self.config.task,
@@ -80,7 +80,7 @@ class LandmarksScorer(Scorer[LandmarksSettings]):
                 | _means({figure: values[:, column] for figure, values in figures.items()})
                 for column, name in enumerate(names)
             },
-            guess="always each point's mean position",
+            guess="always each point's mean position in the other images",
             guess_metrics=_means(_figures(usual * sizes[:, None], truth, sizes)),
             worst=worst(
                 [sample.name for sample in samples],

@@ -16,8 +16,8 @@ from convolva.tasks.localize.decoder import Localization
 from convolva.tasks.localize.settings import LocalizeSettings
 from convolva.tasks.operating_points import Candidates
 from convolva.tasks.scorer import THRESHOLDS, Outcome, Scorer, Statistic, Yardstick, proportion_interval
-from convolva.tasks.spatial.boxes import iou, mean_box
-from convolva.tasks.spatial.scoring import intervals, mean, unknown_classes, worst
+from convolva.tasks.spatial.boxes import iou
+from convolva.tasks.spatial.scoring import intervals, mean, mean_boxes, unknown_classes, worst
 
 if TYPE_CHECKING:
     from convolva.data.resize import Placement
@@ -149,12 +149,11 @@ def _means(figures: dict[str, np.ndarray]) -> dict[str, float]:
 
 
 def _guess(places: Sequence[Placement], truth: Sequence[Instance | None]) -> tuple[str, list[Localization]]:
-    labelled = [(one, place) for one, place in zip(truth, places, strict=True) if one]
-    if not labelled:
+    if not (labels := Counter(one.label for one in truth if one)):
         return "always nothing", [Localization("", False, None, 0, None)] * len(truth)
-    label = Counter(one.label for one, _ in labelled).most_common(1)[0][0]
-    guesses = [Localization("", True, label, 1, box) for box in mean_box(labelled, places)]
-    return f"always the mean box and the commonest class, {label}", guesses
+    label, boxes = labels.most_common(1)[0][0], mean_boxes([[one] if one else [] for one in truth], places)
+    guesses = [Localization("", True, label, 1, box) for box in boxes]
+    return f"always the other images' mean box and the commonest class, {label}", guesses
 
 
 def _mistake(result: Localization, truth: Instance | None, overlap: float) -> str:
