@@ -2,28 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from types import ModuleType
-from typing import TYPE_CHECKING
 
-from convolva.data.instances import box_table
 from convolva.tasks.decoder import Array
-
-if TYPE_CHECKING:
-    from convolva.data.records import Instance
-    from convolva.data.resize import Placement
 
 Corners = tuple[float, float, float, float]
 
 CORNERS = ("x0", "y0", "x1", "y1")
 _TINY = 1e-9
-
-
-def mean_box(labelled: Sequence[tuple[Instance, Placement]], images: Sequence[Placement]) -> list[Corners]:
-    """The mean of some boxes as fractions of their images, in pixels of each of `images`."""
-    fractions = box_table([one for one, _ in labelled]) / [(place.width, place.height) * 2 for _, place in labelled]
-    mean = fractions.mean(0)
-    return [rounded(mean * ((place.width, place.height) * 2)) for place in images]
 
 
 def rounded(box: Array) -> Corners:
