@@ -10,7 +10,7 @@ import numpy as np
 from PIL import ImageFile
 
 _DEEP_PNGS = ("RGB;16B", "RGBA;16B", "LA;16B")
-_CODESTREAM = b"\xff\x4f\xff\x51"  # JPEG 2000's SOC and SIZ markers
+CODESTREAM = b"\xff\x4f\xff\x51"  # JPEG 2000's SOC and SIZ markers
 _COMPONENTS = 42  # bytes from there to each component's depth and subsampling
 _BOXES = 1 << 20  # the most bytes of metadata that are searched for a codestream
 
@@ -50,7 +50,7 @@ def _ppm(file: IO[bytes], offset: int, size: tuple[int, int], white: int) -> np.
 def _jpeg2000_bits(file: IO[bytes], channels: int) -> int | None:
     """The depth of the channels, if they are all unsigned, of full size and alike in having 9 to 16 bits."""
     file.seek(0)
-    _, marker, codestream = file.read(_BOXES).partition(_CODESTREAM)
+    _, marker, codestream = file.read(_BOXES).partition(CODESTREAM)
     components = (marker + codestream)[_COMPONENTS:][: 3 * channels]
     return next((bits for bits in range(9, 17) if components == bytes([bits - 1, 1, 1]) * channels), None)
 

@@ -23,7 +23,7 @@ from convolva.data.pixels import Raster, from_array, from_deep_grey, is_deep
 from convolva.errors import InputError
 
 if TYPE_CHECKING:
-    from convolva.data.tiff import Directory
+    from convolva.data.tiff import Directory, Segments
 
 MAX_PIXELS = 178_956_970  # Pillow's own limit
 # Pillow warns from half of its limit, which phone cameras have passed.
@@ -38,7 +38,8 @@ _ANIMATED_FORMATS = ("GIF", "PNG", "WEBP", "AVIF")  # the further images of a ph
 _HEIC_BRANDS = (b"heic", b"heix", b"hevc", b"heim", b"heis", b"mif1", b"msf1")
 _TIFF_STARTS = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 _UNKNOWN_COARSENESS = 30.0  # for lossy formats that do not say: that of JPEG at quality 30
-_LARGEST_SPARE_TILE = 4096 * 4096  # a tile may be larger than its image, and is decoded whole
+_LARGEST_SPARE_TILE = 4096 * 4096
+_SMALLEST_TILE = 16 * 16  # that TIFF allows
 
 
 @dataclass(frozen=True, slots=True)
@@ -94,6 +95,7 @@ class Stored:
     read: Callable[[], Image.Image | Raster]  # as it is stored: perhaps on its side
     coarseness: float = 0.0  # the step to which compression rounded it; 0 if it is lossless
     others: Callable[[], str | None] = lambda: None  # what the file has after this image, such as "3 pages"
+    segments: Segments | None = None  # of a TIFF
 
 
 def pages_of(source: ImageSource, most: float = math.inf) -> list[Page]:
@@ -185,13 +187,15 @@ def _of_tiff(file: IO[bytes], directory: Directory | None, max_pixels: int) -> S
     tiff = Tiff(file)
     page = tiff.page(directory or next(tiff.pages()))
     _check_size(*page.size, max_pixels)
+    if max(page.segments.pixels, _SMALLEST_TILE * page.segments.count) > max(max_pixels, _LARGEST_SPARE_TILE):
+        raise ValueError("its tiles or strips are too large or too many; save it with tiles of 256 x 256")
     if page.needs_pillow:
         image = Image.open(file, formats=["TIFF"])
         image.seek(page.directory.index)
-        return replace(_of_pixels(image, max_pixels), others=others)
-    if page.tile_pixels > max(max_pixels, _LARGEST_SPARE_TILE):
-        raise ValueError(f"its tiles are over the limit of {max_pixels / 1e6:.0f} megapixels")
-    return Stored(Header.of(page.size, page.orientation), page.grey, page.deep_bytes, page.read, others=others)
+        stored = _of_pixels(image, max_pixels)
+    else:
+        stored = Stored(Header.of(page.size, page.orientation), page.grey, page.deep_bytes, page.read)
+    return replace(stored, others=others, segments=page.segments)
 
 
 def _with_pillow(file: IO[bytes], start: bytes) -> ImageFile.ImageFile:

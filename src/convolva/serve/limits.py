@@ -28,6 +28,7 @@ class Limits:
     upload_seconds: float = 120  # so that a stalled client gives its place in the queue back
     pages: int = 1000  # of a stack: each costs a pass through the network, however small it is
     memory: float = 600  # megabytes, to decode one image
+    side: int = 65_535  # pixels, as in a JPEG: each row and column has a cost of its own, however short it is
 
     @property
     def pixels(self) -> int:

@@ -2,28 +2,79 @@
 
 from __future__ import annotations
 
-from contextlib import suppress
+import math
+import re
+import struct
 
-from convolva.data.sources import Stored, UnreadableImage, opened
+from PIL import Image
+
+from convolva.data.deep_colour import CODESTREAM
+from convolva.data.sources import Stored, opened
 
 SHOWN = 1280  # pixels a side, of the image on the page
 
-# Bytes a pixel at the peak, for each format's costliest kind of image, with a margin over what was measured.
-_USUAL = 12
-_COSTLY = {"WEBP": 18, "AVIF": 24, "HEIF": 18, "JPEG2000": 28}
+# Bytes at the peak, with a margin over what was measured. A pixel's are for each format's costliest kind of image.
+_PIXEL = 12
+_COSTLY_PIXEL = {"WEBP": 18, "AVIF": 24, "HEIF": 18, "JPEG2000": 28}
+_CANVAS = 4  # for each pixel of an animation, whose frames are drawn over each other
 _COPIES_IF_DEEP = 4  # of its samples, which become floats if alpha is premultiplied
-_COEFFICIENT = 2  # for each sample of a progressive JPEG, which are all kept until its last scan
+_COEFFICIENT = 2  # for each sample of a JPEG with several scans, which are all kept until the last
+_TIFF_SEGMENT = 1000  # for the records of each strip or tile
+_CODE_BLOCK, _TILE = 700, 4000  # for OpenJPEG's records of each, in each channel
+
+_SCAN, _CODING_STYLE = 0xDA, 0x52  # the markers SOS of JPEG, and COD of JPEG 2000
+_MARKER = re.compile(rb"\xff([^\0\x01\x4f\xd0-\xd9\xff])(..)", re.DOTALL)  # of those that have a length
 
 
-def bytes_a_pixel(content: bytes, stored: Stored, side: int) -> float:
+def bytes_to_decode(content: bytes, stored: Stored, side: int) -> float:
     """For a network whose input has this longer `side`. `stored` is the file's image, or one of its pages."""
-    cost: float = _USUAL
-    with suppress(UnreadableImage), opened(content) as image:  # Pillow does not open every TIFF
-        cost = _COSTLY.get(image.format or "", _USUAL)
+    pixels = stored.header.width * stored.header.height
+    deep = _COPIES_IF_DEEP * stored.deep_bytes * pixels
+    if segments := stored.segments:
+        return deep + _PIXEL * pixels + _TIFF_SEGMENT * segments.count + segments.buffer
+    with opened(content) as image:
         if image.format in ("JPEG", "MPO"):
-            pixels = image.width * image.height
-            width, height = (max(2 * side, SHOWN * length // max(image.size)) for length in image.size)
-            image.draft(None, (width, height))  # it is decoded at a half, a quarter or an eighth of its size
-            cost *= image.width * image.height / pixels
-            cost += _COEFFICIENT * len(image.getbands()) * ("progressive" in image.info)
-    return cost + _COPIES_IF_DEEP * stored.deep_bytes
+            return _coefficients(content, image) + _PIXEL * _drafted_pixels(image, side)
+        each = _COSTLY_PIXEL.get(image.format or "", _PIXEL) + _CANVAS * bool(stored.others())
+        return deep + each * pixels + (_openjpeg_records(content) if image.format == "JPEG2000" else 0)
+
+
+def _drafted_pixels(image: Image.Image, side: int) -> int:
+    """A JPEG is decoded at a half, a quarter or an eighth of its size."""
+    width, height = (max(2 * side, SHOWN * length // max(image.size)) for length in image.size)
+    image.draft(None, (width, height))
+    return image.width * image.height
+
+
+def _coefficients(content: bytes, image: Image.Image) -> int:
+    """As libjpeg has it, a JPEG has several scans if it is progressive, or if its first lacks a channel."""
+    channels = len(image.getbands())
+    several = "progressive" in image.info or content[_segment(content, _SCAN)] < channels
+    return several * _COEFFICIENT * channels * image.width * image.height
+
+
+def _openjpeg_records(content: bytes) -> float:
+    """They outweigh the pixels where the tiles, the precincts or the code-blocks are small."""
+    start = content.index(CODESTREAM)
+    right, bottom, left, top, across, down, _, _, channels = struct.unpack_from(">8IH", content, start + 8)
+    width, height, style = right - left, bottom - top, _segment(content, _CODING_STYLE, start)
+    has_precincts, levels, block_x, block_y = struct.unpack_from(">B4x3B", content, style)
+    precincts = content[style + 10 : style + 11 + levels] if has_precincts & 1 else b"\xff" * (levels + 1)
+    blocks = 0.0
+    for level, precinct in enumerate(reversed(precincts)):  # sides are powers of two; a band has half of a precinct's
+        sides = min(block_x + 2, (precinct & 15) - 1), min(block_y + 2, (precinct >> 4) - 1)
+        bands = 3 if level < levels else 4
+        blocks += bands * math.prod(
+            math.ceil(length / tile) * math.ceil(min(tile, length) / 2 ** (level + 1 + side))
+            for length, tile, side in zip((width, height), (across, down), sides, strict=True)
+        )
+    return channels * (_CODE_BLOCK * blocks + _TILE * math.ceil(width / across) * math.ceil(height / down))
+
+
+def _segment(content: bytes, marker: int, start: int = 0) -> int:
+    """Where the fields of the first segment with this marker begin. A thumbnail's lie within another segment."""
+    while found := _MARKER.search(content, start):
+        if found[1][0] == marker:
+            return found.end()
+        start = found.start(2) + int.from_bytes(found[2])
+    raise ValueError("the file is truncated")

@@ -6,10 +6,10 @@ from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice
 from typing import Any
 
-from convolva.data.sources import ImageSource, UnreadableImage, open_image, pages_of
+from convolva.data.sources import Header, ImageSource, UnreadableImage, open_image, pages_of
 from convolva.model.predictor import Failure, Model
 from convolva.serve.limits import Limits
-from convolva.serve.memory import bytes_a_pixel
+from convolva.serve.memory import bytes_to_decode
 from convolva.tasks.decoder import Result
 from convolva.tasks.thresholds import Threshold
 
@@ -55,23 +55,23 @@ def _images_within(content: bytes, limits: Limits, side: int) -> Sequence[ImageS
     for image in images:
         try:
             with open_image(image, limits.pixels) as stored:
-                pixels += stored.header.width * stored.header.height
-                cost = bytes_a_pixel(content, stored, side)
-        except UnreadableImage:  # it gets an error of its own, and is never decoded
-            continue
-        _require_room(image, int(limits.memory * 1e6 / cost), limits)
+                header, needed = stored.header, bytes_to_decode(content, stored, side)
+        except UnreadableImage:
+            if len(images) == 1:
+                raise
+            continue  # a page gets an error of its own, and is never decoded
+        pixels += header.width * header.height
+        _require_room(header, needed, limits)
     if pixels > limits.pixels:
         reason = f"its {len(images):,} pages together are over the limit of {limits.pixels / 1e6:.0f} megapixels"
         raise UnreadableImage("the upload", f"{reason}; split or shrink it")
     return images
 
 
-def _require_room(image: ImageSource, pixels: int, limits: Limits) -> None:
-    """The reader holds a TIFF's tiles to so many pixels too, and they may be larger than the image."""
-    try:
-        with open_image(image, pixels):
-            pass
-    except UnreadableImage as error:
-        reason = f"decoding it may take over the limit of {limits.memory:g} MB of memory (--max-memory)"
-        advice = f"which allows {pixels / 1e6:.3g} megapixels of its kind; shrink it"
-        raise UnreadableImage("the upload", f"{reason}, {advice}") from error
+def _require_room(header: Header, needed: float, limits: Limits) -> None:
+    if max(header.width, header.height) > limits.side:
+        reason = f"{header.width} x {header.height} pixels is over the limit of {limits.side:,} a side; shrink it"
+        raise UnreadableImage("the upload", reason)
+    if needed > limits.memory * 1e6:
+        reason = f"decoding it may take {needed / 1e6:,.0f} MB of memory, over the limit of {limits.memory:g} MB"
+        raise UnreadableImage("the upload", f"{reason} (--max-memory); shrink it, or save it as an ordinary JPEG")
