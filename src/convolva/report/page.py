@@ -58,7 +58,7 @@ def _page(evidence: Evidence, network: TaskNetwork, from_training: bool) -> byte
     inputs = _PYTORCH.normalise(scored.store.take([scored.indices[example]]), config)
     confused = evaluation.details.get("confusion")
     confusion = Confusion.of(confused, config.names) if confused else None
-    classes = ClassTable.of(evaluation.per_name, evidence.yardstick)
+    classes = ClassTable.of(evaluation, evidence.yardstick)
     return render(
         "report/page.html",
         evidence=evidence,

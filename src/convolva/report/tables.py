@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal
 
 if TYPE_CHECKING:
+    from convolva.tasks.evaluation import Evaluation
     from convolva.tasks.scorer import Yardstick
 
 MOST_CLASSES = 20
@@ -52,12 +53,14 @@ class ClassTable:
     rows: Mapping[str, Mapping[str, float]]  # the worst first
 
     @classmethod
-    def of(cls, per_name: Mapping[str, Mapping[str, float]], yardstick: Yardstick) -> ClassTable:
+    def of(cls, evaluation: Evaluation, yardstick: Yardstick) -> ClassTable:
         """Of two that are as bad, the one with more cases is surer to be so. Those without any come last."""
+        per_name = evaluation.per_name
 
         def rank(name: str) -> tuple[float, float]:
             share = per_name[name][yardstick.by_name]
             return math.inf if math.isnan(share) else share, -per_name[name][yardstick.support]
 
-        columns = [yardstick.by_name, yardstick.support, *(column for row in per_name.values() for column in row)]
-        return cls(list(dict.fromkeys(columns)), {name: per_name[name] for name in sorted(per_name, key=rank)})
+        first = [name for name in (yardstick.by_name, yardstick.support) if name not in evaluation.trivial]
+        columns = list(dict.fromkeys(first + evaluation.columns))
+        return cls(columns, {name: per_name[name] for name in sorted(per_name, key=rank)})

@@ -79,8 +79,17 @@ class Evaluation:
         return msgspec.convert({**fields, **typed}, cls)
 
     @property
+    def trivial(self) -> Collection[str]:
+        return self.details.get(TRIVIAL, ())
+
+    @property
     def shown(self) -> dict[str, float]:
-        return {name: value for name, value in self.metrics.items() if name not in self.details.get(TRIVIAL, ())}
+        return {name: value for name, value in self.metrics.items() if name not in self.trivial}
+
+    @property
+    def columns(self) -> list[str]:
+        """The figures of each class or point that are shown."""
+        return list(dict.fromkeys(name for row in self.per_name.values() for name in row if name not in self.trivial))
 
     def without_intervals(self, names: Collection[str]) -> Evaluation:
         """For figures that say nothing of new images."""
@@ -88,7 +97,7 @@ class Evaluation:
 
     def headline(self) -> str:
         """The metrics with their intervals, and the baseline to hold them against."""
-        width = max(map(len, self.metrics))
+        width = max(map(len, self.shown))
         how = ", out of fold" if self.answers == "out-of-fold" else ""
         lines = [f"{_SPLITS.get(self.split, 'All')} images: {self.images:,}{how}"]
         for name, value in self.shown.items():
@@ -101,7 +110,7 @@ class Evaluation:
         return "\n".join([*lines, f"  The baseline is {self.guess}.", *(f"  {note}" for note in self.notes)])
 
     def __str__(self) -> str:
-        columns = list(dict.fromkeys(column for figures in self.per_name.values() for column in figures))
+        columns = self.columns
         rows = [["", *columns]]
         rows += [[name, *(cell(figures.get(c)) for c in columns)] for name, figures in self.per_name.items()]
         first, *widths = (max(map(cell_len, column)) for column in zip(*rows, strict=True))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import islice
 from typing import TYPE_CHECKING, NamedTuple, Self
@@ -120,8 +120,8 @@ class Scorer(TaskPart[Settings], ABC):
         """Those that `calibration` and `threshold` make look their best on the images that they are fitted to."""
         return ()
 
-    def trivial_metrics(self) -> tuple[str, ...]:
-        """Those that any model with these classes gets right. Files keep them, and people are not shown them."""
+    def trivial_metrics(self, samples: Sequence[Sample], metrics: Mapping[str, float]) -> tuple[str, ...]:
+        """Those that are perfect for want of a wrong answer. Files keep them, and people are not shown them."""
         return ()
 
     def calibration(self) -> Calibration:

@@ -3,6 +3,7 @@ import pytest
 import torch
 from spatial_cases import SIZE, config, dataset, sample, scorer
 
+from convolva.report.tables import ClassTable
 from convolva.tasks.localize.decoder import LocalizeDecoder
 from convolva.tasks.localize.loss import squared_loss
 from convolva.tasks.localize.scorer import LocalizeScorer
@@ -65,3 +66,23 @@ def test_the_baseline_is_not_told_the_box_of_the_image_that_it_answers():
     left, right = sample(boxes=[("a", 0, 0, 48, 64)]), sample(boxes=[("a", 48, 0, 144, 128)], size=(128, 192))
     assert baseline(left, right) == pytest.approx(1 / 3)  # each half of its image, a quarter apart
     assert baseline(left) == pytest.approx(1 / 2)  # the whole image
+
+
+@pytest.mark.parametrize(
+    ("names", "second", "presence", "shown"),
+    [
+        ("a", [("a", 0, 0, 9, 9)], 0.9, {"iou"}),
+        ("a", [("a", 0, 0, 9, 9)], 0.1, {"iou", "presence_accuracy", "class_accuracy"}),
+        ("a", [], 0.1, {"iou", "presence_accuracy"}),
+        ("ab", [("a", 0, 0, 9, 9)], 0.9, {"iou", "class_accuracy"}),
+    ],
+    ids=["one class, always there", "a miss", "an empty image", "two classes"],
+)
+def test_a_perfect_figure_is_not_shown_where_no_answer_was_wrong_to_give(names, second, presence, shown):
+    samples = [sample(boxes=[("a", 0, 0, 9, 9)]), sample(boxes=second)]
+    arrays = {"presence": [0.9, presence], "box": [(0, 0, 9, 9)] * 2, "classes": [[1, 0][: len(names)]] * 2}
+    scored = scorer(config("localize", names), samples, **arrays)
+    evaluation = scored.evaluate()
+    assert {name for name in evaluation.metrics if name in str(evaluation)} == shown
+    assert set(ClassTable.of(evaluation, scored.yardstick()).columns) == {"images", *shown}
+    assert list(evaluation.json()["metrics"]) == ["iou", "presence_accuracy", "class_accuracy"]

@@ -6,7 +6,7 @@ The metrics are a few lines of NumPy each, checked against scikit-learn's, which
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
@@ -72,7 +72,7 @@ class ClassifyScorer(Scorer[ClassifySettings]):
         if absent := [name for name in self.config.names if name not in given]:
             notes.append(f"The score says nothing of classes that have no image here: {_some(absent)}.")
         metrics = {**evaluation.metrics, "calibration_error": self.claims().error}
-        details = {**evaluation.details, TRIVIAL: self.trivial_metrics()}
+        details = {**evaluation.details, TRIVIAL: self.trivial_metrics(samples, metrics)}
         return replace(evaluation, metrics=metrics, notes=notes, details=details)
 
     def claims(self) -> Claims:
@@ -107,7 +107,7 @@ class ClassifyScorer(Scorer[ClassifySettings]):
         calibrated = self.config.calibration != UNCHANGED
         return ("f1",) * self.settings.multi_label + ("calibration_error",) * calibrated
 
-    def trivial_metrics(self) -> tuple[str, ...]:
+    def trivial_metrics(self, samples: Sequence[Sample], metrics: Mapping[str, float]) -> tuple[str, ...]:
         return ("top5",) if len(self.config.names) <= TOP and not self.settings.multi_label else ()
 
     def _given(self, scores: np.ndarray) -> np.ndarray:

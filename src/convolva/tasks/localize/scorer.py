@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
@@ -11,7 +11,7 @@ import numpy as np
 
 from convolva.data.records import Dataset, Finding, Instance, Sample, counted, largest
 from convolva.tasks.calibration import Claims
-from convolva.tasks.evaluation import Evaluation
+from convolva.tasks.evaluation import TRIVIAL, Evaluation
 from convolva.tasks.localize.decoder import Localization
 from convolva.tasks.localize.settings import LocalizeSettings
 from convolva.tasks.operating_points import Candidates
@@ -63,6 +63,8 @@ class LocalizeScorer(Scorer[LocalizeSettings]):
         results, samples = self._results, self.samples
         truth = [largest(sample.objects) for sample in samples]
         notes = unknown_classes((one.label for one in truth if one), self.config.names, "count as wrong")
+        if _all_present(samples):
+            notes.append("Every image has an object, so the score says nothing of images without one.")
         figures = _figures(results, samples)
         verdicts = {name: figures[name][~np.isnan(figures[name])] for name in ("presence_accuracy", "class_accuracy")}
         labels = np.array([one.label if one else None for one in truth])
@@ -85,7 +87,7 @@ class LocalizeScorer(Scorer[LocalizeSettings]):
                 _badness(figures),
                 lambda row: _mistake(results[row], truth[row], figures["iou"][row]),
             ),
-            details={"curve": _curve(figures["iou"])},
+            details={"curve": _curve(figures["iou"]), TRIVIAL: self.trivial_metrics(samples, _means(figures))},
             notes=notes,
         )
 
@@ -118,6 +120,11 @@ class LocalizeScorer(Scorer[LocalizeSettings]):
     def fitted_metrics(self) -> tuple[str, ...]:
         return ("presence_accuracy",) if 0 < self.claims().right.mean() < 1 else ()
 
+    def trivial_metrics(self, samples: Sequence[Sample], metrics: Mapping[str, float]) -> tuple[str, ...]:
+        """A missed object lowers both, and that is worth showing."""
+        foregone = {"presence_accuracy": _all_present(samples), "class_accuracy": len(self.config.names) == 1}
+        return tuple(name for name in foregone if foregone[name] and metrics.get(name) == 1)
+
     def threshold(self) -> float:
         """The threshold that gets presence right most often, where the images show both cases."""
         claims = self.claims()
@@ -125,6 +132,10 @@ class LocalizeScorer(Scorer[LocalizeSettings]):
         if present.all() or not present.any():
             return self.config.threshold
         return float(max(THRESHOLDS, key=lambda threshold: np.sum((scores >= threshold) == present)))
+
+
+def _all_present(samples: Sequence[Sample]) -> bool:
+    return all(sample.boxed for sample in samples)
 
 
 def _figures(results: Sequence[Localization], samples: Sequence[Sample]) -> dict[str, np.ndarray]:
