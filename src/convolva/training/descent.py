@@ -64,7 +64,7 @@ def descend(
         run.say(f"Resuming {loop.state.done:.0%} of the way through")
     elif first:
         loop.start_from(first)
-        run.announce([first], setup.config)
+        run.announce([first], setup.learner)
     loop.finish()
     history, best, diverged = loop.state.history, loop.state.best, loop.state.diverged
     if best is None or not run.group.leads:

@@ -56,7 +56,7 @@ def fit(setup: Setup, run: TrainingRun) -> Fitted:
     setup = setup.following(run.start.recipe or _settled(setup, probed, run))
     if probed and setup.recipe.transfer == "head":
         run.say(describe_training(setup.recipe))
-        run.announce([probed.epoch], setup.config)
+        run.announce([probed.epoch], setup.learner)
         descent = Descent([probed.epoch], probed.epoch, probed.validation)
         fitted = Fitted(setup, descent, features=probed.probe.features())
     elif run.options.folds:

@@ -178,7 +178,7 @@ class Loop:
         sound = bool(epoch.metrics) or not self.validator.held_out
         if sound and (now.best is None or self.validator.keeps(epoch, now.history)):
             self._keep()
-        self.run.announce(now.history, self.trainer.learner.config)
+        self.run.announce(now.history, self.trainer.learner)
 
     def _keep(self) -> None:
         self.state.best = len(self.state.history) - 1

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from convolva import tasks
 from convolva.errors import InputError
@@ -16,7 +17,7 @@ from convolva.host.atomic import FileInUse, in_use, make_writable_folder, remove
 from convolva.inference.backend import Backend
 from convolva.model import folder
 from convolva.report.run_record import Epoch, as_csv
-from convolva.tasks.config import Config
+from convolva.tasks.learner import Learner
 from convolva.tasks.options import Options
 from convolva.tasks.recipe import Recipe
 from convolva.training import checkpoint
@@ -67,10 +68,11 @@ class TrainingRun:
     def progress(self, description: str, total: int) -> AbstractContextManager[Callable[[int], None]]:
         return console.progress(description, total, show=self.show)
 
-    def announce(self, history: Sequence[Epoch], config: Config) -> None:
+    def announce(self, history: Sequence[Epoch], learner: Learner[Any]) -> None:
         """Show the epoch that has ended."""
         if self.group.leads:
-            self.say(history[-1].describe(tasks.named(config.task).scorer(config).trivial_metrics()))
+            epoch, scorer = history[-1], tasks.named(learner.config.task).scorer(learner.config)
+            self.say(epoch.describe(scorer.trivial_metrics(learner.dataset.samples, epoch.val)))
             if folder.is_finished(self.out):  # the table there stays with its model, until both are replaced
                 return
             with suppress(FileInUse):  # in a spreadsheet. It is written whole each time, so it catches up.
@@ -122,6 +124,6 @@ class TrainingRun:
 class _Aside(TrainingRun):
     def say(self, text: str) -> None: ...
 
-    def announce(self, history: Sequence[Epoch], config: Config) -> None: ...
+    def announce(self, history: Sequence[Epoch], learner: Learner[Any]) -> None: ...
 
     def save(self, state: Checkpoint) -> None: ...
