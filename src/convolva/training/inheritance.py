@@ -48,9 +48,14 @@ class Inheritance:
         by_last_layer_alone = origin.probe_only | (validated & origin.refitted)
         return cls(origin, seen, found, found & ~(anew & by_last_layer_alone), validated, anew)
 
+    @property
+    def has_gaps(self) -> bool:
+        """Whether the starting weights may have learned from images that `seen` lacks."""
+        return self.seen is None or self.origin.gaps
+
     def spares(self, indices: np.ndarray) -> bool:
         """Whether the starting weights are known not to have learned from any of these images."""
-        return self.seen is not None and not self.origin.gaps and not self.learned[indices].any()
+        return not self.has_gaps and not self.learned[indices].any()
 
     def redrawn(self, images: Prepared, dataset: Dataset, share: float, seed: int) -> Prepared:
         """In place of a drawn validation split: the old one, and a share of the images that are new to the weights."""
@@ -76,7 +81,7 @@ class Inheritance:
     def flagged(self, images: Prepared, wanted_validation: bool) -> Prepared:
         """With findings on what the scores cannot show, and the learned images among the flattering ones."""
         title, flattering, findings = self.origin.title, images.flattering, []
-        if not self.seen or self.origin.gaps:
+        if self.has_gaps:
             which = "some images" if self.seen else "the images"
             message = f"{title} has no record of {which} that it learned from; any that are scored here flatter it"
             findings.append(Finding(UNRECORDED, message))
