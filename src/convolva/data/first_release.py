@@ -21,8 +21,6 @@ from convolva.data.sources import Page, explained, open_image, opened
 from convolva.data.statistics import spread
 from convolva.host.threads import in_threads
 
-_UPPER_BYTE = (127.5, 127.5 + 255 * 256)  # as levels, these round every 16-bit value to its upper byte
-
 
 def released_resize(resize: Resize, samples: Sequence[Sample], pretrained: bool) -> Resize:
     """With the channels and the mapping that the release chose for these training and validation images."""
@@ -43,14 +41,11 @@ def for_training(resize: Resize) -> Resize:
     """What decodes the images of a run with this resize. Only one that the release began has `upper_byte_from`."""
     if resize.upper_byte_from is None:
         return resize
-    levels = resize.levels or (_UPPER_BYTE if resize.upper_byte_from == 0 else None)
-    return _Released(resize.height, resize.width, resize.fit, resize.channels, levels, grey_levels=resize.levels)
+    return _Released(resize.height, resize.width, resize.fit, resize.channels, resize.levels)
 
 
 @dataclass(frozen=True, slots=True)
 class _Released(Resize):
-    grey_levels: Levels | None = None
-
     def decode(
         self,
         source: ImageSource,
@@ -61,7 +56,7 @@ class _Released(Resize):
             if image.format not in ("JPEG", "MPO"):
                 with open_image(image, max_pixels) as stored:
                     image.load()
-                    shown = _mapped(from_deep_grey(image), self.grey_levels) if is_deep(image) else to_viewable(image)
+                    shown = _mapped(from_deep_grey(image), self.levels) if is_deep(image) else to_viewable(image)
                     return Decoded(shown, stored.header, image.size, stored.coarseness)
         return decode_image(source, needed or (lambda size: self.place(size.width, size.height).inner_size))
 
