@@ -44,7 +44,6 @@ class Scoring:
     flattering: np.ndarray  # those of them that resemble an image in an earlier split
     split: str  # train, val, test or all
     findings: tuple[Finding, ...]
-    leaked: int  # the images of the store that are left out, as duplicates of ones in an earlier split
     relations: Relations  # of the images of the store, and then of those in earlier splits
 
 
@@ -127,7 +126,7 @@ def prepare_scoring(
         )
     own, relations = duplicates[: len(store)], Relations(duplicates, duplicates, similar)
     findings = *dataset.findings, *store.findings, *leaks, *check_duplicates(store.samples, own)
-    return Scoring(store, indices, flattering, chosen, findings, len(store) - len(indices), relations)
+    return Scoring(store, indices, flattering, chosen, findings, relations)
 
 
 def _relatives(store: Store, unedited: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

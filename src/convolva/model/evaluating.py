@@ -23,7 +23,7 @@ from convolva.data.store import Store
 from convolva.host.console import progress
 from convolva.inference.scoring import Scored
 from convolva.model import folder
-from convolva.model.seen import Seen, digests, gaps_note, has_gaps
+from convolva.model.seen import Seen, digests, has_gaps, rows_of
 from convolva.model.validation import StoredValidation
 from convolva.report.evidence import Evidence
 from convolva.report.run_record import RunRecord
@@ -55,9 +55,10 @@ def gather_evidence(
     dataset = read_dataset(data, tasks.named(config.task).labels, label_column, config.names)
     dataset = tasks.choose(dataset, config.task).scorer.prepare(dataset)
     run, seen, stored = folder.read_history(subject.path) if subject.path else (None, None, None)
-    scoring, exact = _stored_split(dataset, subject, split, stored) or _given_split(dataset, subject, split)
+    repeated = _stored_split(dataset, subject, split, stored)
+    scoring, exact = repeated or _given_split(dataset, subject, split)
     store, indices = scoring.store, scoring.indices
-    rows = stored.rows_of(exact) if stored else np.full(len(indices), -1)
+    rows = rows_of(exact, stored.digests) if stored else np.full(len(indices), -1)
     if not quiet:
         show_findings(scoring.findings)
     learned = seen.among(store, indices, exact) if seen else None
@@ -68,16 +69,16 @@ def gather_evidence(
         scored = subject.score(store, indices, scoring.split)
     groups = stored.groups[rows] if stored and (rows >= 0).all() else scoring.relations.groups()[indices]
     known = indices[:0] if learned is None else indices[learned]
-    scored = _annotated(scored, scoring, learned, has_validation=bool((rows >= 0).any()))
+    if not repeated and (leaked := len(store) - len(indices)):
+        scored = scored.noting(f"Duplicates of images in an earlier split are left out of the score: {leaked:,}.")
+    scored = _annotated(scored, learned, has_validation=bool((rows >= 0).any()))
     where = "the training data" if len(known) else "an earlier split"
     scored = scored.also_without(np.union1d(scoring.flattering, known), where).in_groups(groups)
     names = tuple(store.samples[index].name for index in known.tolist())
     copies = Finding("seen", f"the model learned from {counted(len(names), 'image')} here, or from copies", names)
     if subject.own_thresholds and np.mean(rows >= 0) > 0.5:
         scored = scored.as_fitted()
-    if has_gaps(run):
-        scored, learned = scored.noting(gaps_note(subject.title)), learned if len(known) else None
-    return Evidence(
+    evidence = Evidence(
         subject.title,
         dataset.source,
         scored,
@@ -89,6 +90,7 @@ def gather_evidence(
         own_thresholds=subject.own_thresholds,
         groups=groups,
     )
+    return evidence.with_gaps(subject.title) if has_gaps(run) else evidence
 
 
 def _stored_split(
@@ -101,12 +103,12 @@ def _stored_split(
     if not (stored and wanted and known) or ("val" in given and not stored.arrays):
         return None
     scoring, exact = _given_split(replace(dataset, samples=known), subject, "all")
-    rows = stored.rows_of(exact)
+    rows = rows_of(exact, stored.digests)
     if not (kept := rows >= 0).any():
         return None
     indices = scoring.indices[kept]
     flattering = indices[stored.flattering[rows[kept]]]
-    return replace(scoring, indices=indices, flattering=flattering, split="val", leaked=0), exact[kept]
+    return replace(scoring, indices=indices, flattering=flattering, split="val"), exact[kept]
 
 
 def _given_split(dataset: Dataset, subject: Subject, split: str | None) -> tuple[Scoring, np.ndarray]:
@@ -116,12 +118,8 @@ def _given_split(dataset: Dataset, subject: Subject, split: str | None) -> tuple
     return scoring, digests(scoring.store, scoring.indices)
 
 
-def _annotated(scored: Scored, scoring: Scoring, learned: np.ndarray | None, has_validation: bool) -> Scored:
-    if scoring.leaked:
-        scored = scored.noting(
-            f"Duplicates of images in an earlier split are left out of the score: {scoring.leaked:,}."
-        )
-    kinds = Counter(finding.kind for finding in scoring.store.findings)
+def _annotated(scored: Scored, learned: np.ndarray | None, has_validation: bool) -> Scored:
+    kinds = Counter(finding.kind for finding in scored.store.findings)
     scored = scored.noting(*(f"{words}: {kinds[kind]:,}." for kind, words in _NOTES.items() if kinds[kind]))
     if learned is None or not learned.any():
         return scored

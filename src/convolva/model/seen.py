@@ -29,13 +29,15 @@ def digests(store: Store, indices: Sequence[int] | np.ndarray) -> np.ndarray:
     return np.frombuffer(b"".join(hashlib.sha256(store.take([index]).data).digest()[:8] for index in indices), "<u8")
 
 
+def rows_of(wanted: np.ndarray, known: np.ndarray) -> np.ndarray:
+    """Where each of the `wanted` digests is among the `known`, or -1."""
+    rows = {digest: row for row, digest in enumerate(known.tolist())}
+    return np.array([rows.get(digest, -1) for digest in wanted.tolist()], np.intp)
+
+
 def has_gaps(record: RunRecord | None) -> bool:
     """Whether the model of this run may have learned from images that its `Seen` lacks."""
     return record is not None and any(finding.kind == UNRECORDED for finding in record.findings)
-
-
-def gaps_note(title: str) -> str:
-    return f"{title} may have learned from these images: it goes back to a model that has no record of its own."
 
 
 @dataclass(frozen=True, eq=False)

@@ -7,6 +7,8 @@ from dataclasses import dataclass
 import numpy as np
 from safetensors.numpy import load, save
 
+from convolva.model.seen import rows_of
+
 
 @dataclass(frozen=True, eq=False)
 class StoredFeatures:
@@ -30,5 +32,4 @@ class StoredFeatures:
 
     def of(self, wanted: np.ndarray) -> dict[int, np.ndarray]:
         """By place in these digests, for those that it has."""
-        vectors = dict(zip(self.digests.tolist(), self.vectors, strict=True))
-        return {place: vectors[digest] for place, digest in enumerate(wanted.tolist()) if digest in vectors}
+        return {place: self.vectors[row] for place, row in enumerate(rows_of(wanted, self.digests)) if row >= 0}

@@ -51,11 +51,6 @@ class StoredValidation:
         own = tensors.pop("digests"), tensors.pop("flattering"), tensors.pop("groups")
         return cls(answers, *own, {name.removeprefix("array."): array for name, array in tensors.items()})
 
-    def rows_of(self, wanted: np.ndarray) -> np.ndarray:
-        """Where the image of each of these digests is in the split, or -1."""
-        rows = {digest: row for row, digest in enumerate(self.digests.tolist())}
-        return np.array([rows.get(digest, -1) for digest in wanted.tolist()], np.intp)
-
     def predictions(self, decoder: Decoder[Any], store: Store, indices: np.ndarray, rows: np.ndarray) -> Predictions:
         names, placements = [store.samples[i].name for i in indices], [store.placements[i] for i in indices]
         return Predictions(decoder, names, {name: array[rows] for name, array in self.arrays.items()}, placements)

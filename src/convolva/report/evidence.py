@@ -77,6 +77,12 @@ class Evidence:
         places = {sample.name: index for index, sample in enumerate(self.scored.store.samples)}
         return [(places[one.image], one) for one in (self.run.suspects if self.run else ()) if one.image in places]
 
+    def with_gaps(self, title: str) -> Evidence:
+        """Where a model's record of its images is not whole, that can show a leak, and never that there is none."""
+        note = f"{title} may have learned from these images: it has no full record of those that it has seen."
+        known = self.learned is not None and self.learned.any()
+        return replace(self, scored=self.scored.noting(note), learned=self.learned if known else None)
+
     def input_statistics(self) -> tuple[float, float]:
         """The mean and the standard deviation of what the network is given, without any padding."""
         store, indices = self.scored.store, self.scored.indices

@@ -17,7 +17,7 @@ from convolva.host.atomic import FileInUse, free_name
 from convolva.host.console import note
 from convolva.inference.scoring import Scored
 from convolva.model import Model, folder
-from convolva.model.seen import Seen, digests, gaps_note
+from convolva.model.seen import Seen, digests
 from convolva.model.stored_features import StoredFeatures
 from convolva.model.validation import StoredValidation
 from convolva.model.weights import sealed
@@ -48,7 +48,7 @@ def finish(fitted: Fitted, run: TrainingRun) -> Model:
     flattering = (fitted.out_of_fold or images).flattering
     groups = images.relations.groups()
     scores = [_validated(fitted, model).also_without(flattering), *_tested(fitted, model)]
-    scores = [_allowing_for_origin(scored, setup).in_groups(groups[scored.indices]) for scored in scores]
+    evidence = [_evidence(model, setup, scored.in_groups(groups[scored.indices])) for scored in scores]
     record = RunRecord(
         options=run.options,
         recipe=setup.recipe,
@@ -57,12 +57,12 @@ def finish(fitted: Fitted, run: TrainingRun) -> Model:
         history=descent.history,
         best=descent.best,
         diverged=descent.diverged,
-        evaluations=[scored.evaluation for scored in scores],
+        evaluations=[one.evaluation for one in evidence],
         findings=images.findings,
         suspects=fitted.suspects[:_MOST_SUSPECTS],
     )
     stored = RunRecord.from_json(record.to_json())  # rounded as `eval` will read it, so that both judge alike
-    evidence = [_evidence(model, setup, scored, stored) for scored in scores]
+    evidence = [replace(one, run=stored) for one in evidence]
     record = replace(record, evaluations=list(map(judged, evidence)))
     seen = (setup.inheritance.seen_after if setup.inheritance else Seen.of)(images.store, fitted.learned)
     files = {
@@ -97,28 +97,18 @@ def _cost(model: Model, nbytes: int, setup: Setup) -> str:
     return cost + smaller * is_large(model.config.network)
 
 
-def _evidence(model: Model, setup: Setup, scored: Scored, record: RunRecord) -> Evidence:
+def _evidence(model: Model, setup: Setup, scored: Scored) -> Evidence:
+    """All but the run's record, which holds its scores."""
     learned, source = np.full(len(scored.indices), scored.evaluation.split == "train"), setup.learner.dataset.source
     evidence = Evidence(
-        model.title, source, scored, record.findings, len(scored.store), record, learned, finds_copies=True
+        model.title, source, scored, setup.images.findings, len(scored.store), learned=learned, finds_copies=True
     )
     if not (inheritance := setup.inheritance) or learned.any():
         return evidence
-    if not inheritance.seen or (inheritance.origin.gaps and not inheritance.learned[scored.indices].any()):
-        return replace(evidence, learned=None)
-    return replace(
-        evidence, learned=inheritance.learned[scored.indices], finds_copies=inheritance.seen.hashes is not None
-    )
-
-
-def _allowing_for_origin(scored: Scored, setup: Setup) -> Scored:
-    if not (inheritance := setup.inheritance):
-        return scored
-    if not inheritance.seen:
-        return scored.noting(f"{inheritance.origin.title} may have learned from these images: it has no {folder.SEEN}.")
-    if inheritance.origin.gaps:
-        scored = scored.noting(gaps_note(inheritance.origin.title))
-    return scored.as_learned(inheritance.learned[scored.indices])
+    seen, learned = inheritance.seen, inheritance.learned[scored.indices]
+    finds_copies = seen is not None and seen.hashes is not None
+    evidence = replace(evidence, scored=scored.as_learned(learned), learned=learned, finds_copies=finds_copies)
+    return evidence.with_gaps(inheritance.origin.title) if inheritance.has_gaps else evidence
 
 
 def _save(out: Path, config: Config, weights: bytes, files: dict[str, bytes]) -> None:
@@ -148,7 +138,8 @@ def _calibrated(fitted: Fitted, recalls: Mapping[str, float]) -> Config:
     calibrated = scorer.over(config, _validation(fitted, config), samples)
     general = calibrated.threshold()
     usual = general or 1 / len(config.names)  # the likeliest class scores at least that
-    own = {name: calibrated.candidates()[name].threshold_for(recall, usual) for name, recall in recalls.items()}
+    candidates = calibrated.candidates() if recalls else {}
+    own = {name: candidates[name].threshold_for(recall, usual) for name, recall in recalls.items()}
     thresholds = {name: threshold for name, threshold in own.items() if threshold is not None}
     return replace(config, threshold=general, thresholds=thresholds)
 
