@@ -214,7 +214,9 @@ def _images(collector: Collector, place: Path) -> list[Path]:
 def _uploads(collector: Collector) -> dict[Path, Path]:
     """The user's own images, and their files in Label Studio's export, whose names begin with the id of the upload."""
     tree, files = collector.tree, dict[Path, Path]()
-    stems = {image.stem for image in tree.images}
+    copies = [image for image in tree.images if UPLOAD_PREFIX.match(image.stem)]
+    # Images under their uploads' names are either in YOLO's own layout, or the user's, renamed where they lay.
+    stems = {image.stem for image in copies} if any(map(_label_file, copies)) else set()
     for file in tree.ending(".txt"):
         image = file.stem not in stems and UPLOAD_PREFIX.match(file.stem) and tree.locate(file.stem, file)
         if image and not _label_file(image):
