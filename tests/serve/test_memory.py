@@ -106,7 +106,7 @@ def test_the_limit_refuses_a_costly_format_and_takes_a_larger_jpeg(tmp_path_fact
     with serving(small_model("classify", tmp_path_factory).folder, limits=Limits(memory=30)) as client:
         for route in ("/predict", "/draw"):
             refused = client.post(route, files={"image": saved("RGBA", "webp", method=0)})
-            assert "may take 43 MB of memory, over the limit of 30 MB (--max-memory)" in refused.text
+            assert "may take 43 MB, over the limit of 30 MB of memory (--max-memory)" in refused.text
         assert "--max-memory" in post(client, tiff(np.ones((16, 16, 3), np.uint8), tile=(3072, 3072))).text
         assert "65,535 a side" in post(client, saved("RGB", "png", (70_000, 1))).text
         assert post(client, saved("RGB", "jpeg", (3000, 2600))).status_code == 200

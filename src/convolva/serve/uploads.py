@@ -73,5 +73,5 @@ def _require_room(header: Header, needed: float, limits: Limits) -> None:
         reason = f"{header.width} x {header.height} pixels is over the limit of {limits.side:,} a side; shrink it"
         raise UnreadableImage("the upload", reason)
     if needed > limits.memory * 1e6:
-        reason = f"decoding it may take {needed / 1e6:,.0f} MB of memory, over the limit of {limits.memory:g} MB"
+        reason = f"decoding it may take {needed / 1e6:,.0f} MB, over the limit of {limits.memory:g} MB of memory"
         raise UnreadableImage("the upload", f"{reason} (--max-memory); shrink it, or save it as an ordinary JPEG")
