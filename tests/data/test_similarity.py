@@ -17,6 +17,8 @@ from convolva.data.files import find_images
 from convolva.data.prepare import prepare, prepare_scoring
 from convolva.data.records import Dataset, Sample
 from convolva.data.resize import Resize
+from convolva.data.store import decode
+from convolva.model.seen import Seen, digests
 
 SMALL = Resize(32, 32)
 
@@ -189,6 +191,14 @@ def test_among_such_shots_a_file_that_is_there_twice_or_was_resized_is_still_a_l
     given = prepare(dataset([*shots, shots[1], *smaller], splits=["train"] * 5 + ["val"] * 3), SMALL)
     assert [one.files for one in given.findings if one.kind == "leak"] == [("1", "6"), ("2", "7")]
     assert given.val.tolist() == [5]
+
+
+@pytest.mark.parametrize("play", [0, 1])
+def test_nor_has_a_model_seen_the_next_shots_of_its_products(tmp_path, play):
+    rng = np.random.default_rng(0)
+    paths = saved(tmp_path, [one for n in range(3) for one in shots_of(scene(n, 200, 200), rng, 16, play)])
+    store, learned, new = decode(dataset(paths).samples, Resize(96, 96)), np.arange(0, 48, 2), np.arange(1, 48, 2)
+    assert not Seen.of(store, learned).among(store, new, digests(store, new)).any()
 
 
 @pytest.mark.parametrize("play", [0, 3])

@@ -20,6 +20,7 @@ _BITS = _FREQUENCIES**2
 # The bits in which a resized or recompressed copy may differ, and how many times nearer it is than the next image.
 # Unrelated images differ in about half. At a small input, the hash reaches the frequencies that compression distorts.
 _NEAR, _NEAR_IF_SMALL = (28, 3), (40, 2.5)
+_SURELY = 3  # standard deviations of the difference between two counts of bits that flip at random
 _MIRROR = np.resize(np.array([1, -1], np.float32), _BITS)  # a mirror negates the odd frequencies
 _BLOCK = 1 << 22  # values at a time
 
@@ -74,7 +75,9 @@ class Seen:
             close = np.flatnonzero(distances <= bits)
             # Where all the images are alike, as from a fixed camera, a copy is much nearer than another frame is.
             usual, _ = _nearest(known[nearest[close]], known, skip=1)
-            found[rows[close[times * distances[close] < usual]]] = True
+            own = distances[close]
+            # Shots of identical parts differ in so few bits that one is often several times nearer by chance.
+            found[rows[close[(times * own < usual) & (usual - own > _SURELY * np.sqrt(usual + own))]]] = True
         return found
 
 
