@@ -45,8 +45,8 @@ def train_with_open(name, epochs, data, out, monkeypatch):
     """A file of the run is opened after the first of these epochs, and closed after the last."""
     announce = TrainingRun.announce
 
-    def announcing(self, history, config):
-        announce(self, history, config)
+    def announcing(self, history, learner):
+        announce(self, history, learner)
         if len(history) == epochs[0]:
             program.enter_context(open_in_a_spreadsheet(out / name))
         if len(history) == epochs[-1]:

@@ -15,7 +15,7 @@ from convolva.data.duplicates import Fingerprints, joined, members_of
 from convolva.data.splits import given_sides
 from convolva.data.store import Store
 
-_PAIR = 2  # images that are alike show no habit of their class, however small it is
+_PAIR = 2  # two images that are alike say nothing of their class, however small it is
 
 
 def without_uniform_classes(
