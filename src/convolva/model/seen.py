@@ -20,6 +20,7 @@ _BITS = _FREQUENCIES**2
 # The bits in which a resized or recompressed copy may differ, and how many times nearer it is than the next image.
 # Unrelated images differ in about half. At a small input, the hash reaches the frequencies that compression distorts.
 _NEAR, _NEAR_IF_SMALL = (28, 3), (40, 2.5)
+_SURELY = 3  # standard deviations of the difference between two counts of bits that flip at random
 _MIRROR = np.resize(np.array([1, -1], np.float32), _BITS)  # a mirror negates the odd frequencies
 _BLOCK = 1 << 22  # values at a time
 
@@ -29,13 +30,15 @@ def digests(store: Store, indices: Sequence[int] | np.ndarray) -> np.ndarray:
     return np.frombuffer(b"".join(hashlib.sha256(store.take([index]).data).digest()[:8] for index in indices), "<u8")
 
 
+def rows_of(wanted: np.ndarray, known: np.ndarray) -> np.ndarray:
+    """Where each of the `wanted` digests is among the `known`, or -1."""
+    rows = {digest: row for row, digest in enumerate(known.tolist())}
+    return np.array([rows.get(digest, -1) for digest in wanted.tolist()], np.intp)
+
+
 def has_gaps(record: RunRecord | None) -> bool:
     """Whether the model of this run may have learned from images that its `Seen` lacks."""
     return record is not None and any(finding.kind == UNRECORDED for finding in record.findings)
-
-
-def gaps_note(title: str) -> str:
-    return f"{title} may have learned from these images: it goes back to a model that has no record of its own."
 
 
 @dataclass(frozen=True, eq=False)
@@ -72,7 +75,9 @@ class Seen:
             close = np.flatnonzero(distances <= bits)
             # Where all the images are alike, as from a fixed camera, a copy is much nearer than another frame is.
             usual, _ = _nearest(known[nearest[close]], known, skip=1)
-            found[rows[close[times * distances[close] < usual]]] = True
+            own = distances[close]
+            # Shots of identical parts differ in so few bits that one is often several times nearer by chance.
+            found[rows[close[(times * own < usual) & (usual - own > _SURELY * np.sqrt(usual + own))]]] = True
         return found
 
 
