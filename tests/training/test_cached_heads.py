@@ -12,19 +12,21 @@ from spatial_cases import NETWORK
 
 import convolva
 from convolva import nets, tasks
+from convolva.model import folder
 from convolva.tasks.spatial import shapes
 from convolva.tasks.spatial.heads import Standardiser
-from convolva.training import loop
+from convolva.training import descent, loop
+from convolva.training.loader import FeatureLoader
 from convolva.training.setup import Setup
 from convolva.training.trainer import Trainer
 
 
-def drawn(task, folder):
+def drawn(task, place):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(shapes, "IMAGES", {"train": 24, "val": 8, "test": 2})
-        demo = tasks.named(task).write_demo(folder / "data")
-    save_file(nets.create(NETWORK, 3, size=64).state_dict(), folder / "weights")
-    return demo, {"task": task, "model": NETWORK, "weights": folder / "weights", "batch": 8, "quiet": True}
+        demo = tasks.named(task).write_demo(place / "data")
+    save_file(nets.create(NETWORK, 3, size=64).state_dict(), place / "weights")
+    return demo, {"task": task, "model": NETWORK, "weights": place / "weights", "batch": 8, "quiet": True}
 
 
 @pytest.mark.parametrize("task", ["detect", "localize", "landmarks"])
@@ -91,3 +93,23 @@ def test_a_standardiser_evens_out_loud_channels_once():
         standardiser.fit([[maps * 0 + torch.randn(16, 1, 1)]])
         variance, mean = torch.var_mean(standardiser([maps])[0], (0, 2, 3), correction=0)
     torch.testing.assert_close((mean, variance), (torch.zeros(16), torch.ones(16)), atol=2e-2, rtol=0)
+
+
+def test_a_head_has_fewer_views_sooner_than_no_cache(tmp_path, monkeypatch):
+    demo, options = drawn("detect", tmp_path)
+    views, build = [], FeatureLoader.__init__
+    monkeypatch.setattr(FeatureLoader, "__init__", lambda *given: views.append(len(given[3])) or build(*given))
+    monkeypatch.setattr(descent, "_cached_bytes", lambda *_: descent.CACHE_LIMIT // (3 * 24))
+    model = convolva.train(demo.data, tmp_path / "run", **options, transfer="head", epochs=20, size=64)
+    assert views[0] == 3 < folder.read_history(model.path)[0].recipe.views
+
+
+def test_muon_resumes_to_the_same_weights(tmp_path, monkeypatch):
+    monkeypatch.setattr(loop, "CHECKPOINT_COST", 1e9)
+    demo, options = drawn("detect", tmp_path)
+    options |= {"transfer": "head", "epochs": 3, "size": 64}
+    whole = convolva.train(demo.data, tmp_path / "whole", **options)
+    assert folder.read_history(whole.path)[0].recipe.optimizer == "muon"
+    with pytest.raises(Killed):
+        train_until(5, kill, demo.data, tmp_path / "broken", **options)
+    assert convolva.train(demo.data, tmp_path / "broken", resume=True).identity == whole.identity

@@ -29,6 +29,10 @@ class Head(nn.Module):
         """Those of its weights that learn at the backbone's rate."""
         return ()
 
+    def hidden(self) -> Iterable[nn.Parameter]:
+        """The filters that Muon may train: of convolutions that have one width, and a batch norm after them."""
+        return ()
+
     def pooling(self) -> nn.Module:
         """From the deepest map to a vector."""
         return GlobalAveragePool()

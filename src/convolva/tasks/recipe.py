@@ -31,7 +31,7 @@ class Recipe:
     head_epochs: int = 0  # of the head alone on cached features, before any stage is fine-tuned
     batch: int  # the batch size
     loss: str
-    optimizer: Literal["adamw", "sgd"] = "adamw"
+    optimizer: Literal["adamw", "sgd", "muon"] = "adamw"
     lr: float = 1e-3
     backbone_lr: float = 1.0  # the backbone's learning rate, as a multiple of `lr`
     weight_decay: float = 0.01  # never of biases and norms

@@ -95,7 +95,10 @@ def _equip(
     cropped = replace(setup.config, resize=replace(setup.config.resize, height=height, width=width))
     views = _views_to_cache(setup, frozen, epochs, backend)
     forward = backend.forward(early, cropped) if views else None
-    if not forward or views * len(images) * _cached_bytes(forward, cropped, backend) > CACHE_LIMIT:
+    room = CACHE_LIMIT // (len(images) * _cached_bytes(forward, cropped, backend)) if forward else 0
+    if setup.recipe.transfer == "head":  # its many epochs are affordable only on cached maps
+        views = min(views, room)
+    if not forward or not 0 < views <= room:
         return Trainer(network, frozen, learner, images, run), images, Validator(setup, backend)
     seeds = [(run.seed, view) if view or learner.window else None for view in range(views)]
     with run.progress("Running frozen stages", views * len(images) + validates * len(validated)) as advance:

@@ -43,7 +43,7 @@ def finish(fitted: Fitted, run: TrainingRun) -> Model:
     config = _calibrated(fitted, run.options.recall or {})
     weights = sealed(checkpoint.to_bytes(setup.network.state_dict()), config)
     model = Model.from_weights(config, weights, run.backend, run.out)
-    at_hand = np.stack([descent.features[index] for index in setup.known]) if descent.features else fitted.features
+    at_hand = np.stack([descent.features[index] for index in setup.known]) if descent.features else None
     model.familiarity = fit_familiarity(setup, model, at_hand)
     flattering = (fitted.out_of_fold or images).flattering
     groups = images.relations.groups()
@@ -73,8 +73,8 @@ def finish(fitted: Fitted, run: TrainingRun) -> Model:
     }
     if len(images.val):
         files[folder.VALIDATION] = StoredValidation.of(scores[0], flattering, groups).to_bytes()
-    if fitted.features is not None:
-        features = StoredFeatures(model.identity, digests(images.store, setup.known), fitted.features)
+    if at_hand is not None:
+        features = StoredFeatures(model.identity, digests(images.store, setup.known), at_hand)
         files[folder.FEATURES] = features.to_bytes()
     _save(run.out, config, weights, files)
     write_report(run.out / folder.REPORT, evidence[-1], model.build(), from_training=True)

@@ -32,7 +32,6 @@ class Fitted:
     answers: Answers = "saved"  # otherwise the network has since learned from the validation images too
     out_of_fold: OutOfFold | None = None
     suspects: Sequence[Mistake] = ()  # images whose labels look wrong
-    features: np.ndarray | None = None  # of `setup.known`, where the network gives those that the probe was fitted to
 
     @property
     def learned(self) -> np.ndarray:
@@ -58,8 +57,8 @@ def fit(setup: Setup, run: TrainingRun) -> Fitted:
     if probed and setup.recipe.transfer == "head":
         run.say(describe_training(setup.recipe))
         run.announce([probed.epoch], setup.learner)
-        descent = Descent([probed.epoch], probed.epoch, probed.validation)
-        fitted = Fitted(setup, descent, features=probed.probe.features())
+        features = dict(zip(setup.known.tolist(), probed.probe.features(), strict=True))
+        fitted = Fitted(setup, Descent([probed.epoch], probed.epoch, probed.validation, features=features))
     elif run.options.folds:
         descent, out_of_fold = cross_validate(setup, probed, run)
         fitted = Fitted(setup, descent if out_of_fold else replace(descent, best=None), "out-of-fold", out_of_fold)

@@ -125,7 +125,7 @@ def _implied_transfer(options: Options) -> tuple[str, str] | None:
 
 def _with_options(recipe: Recipe, options: Options) -> Recipe:
     """The recipe with everything that the user set. The task has already made a shape of `size`."""
-    if options.optimizer and options.optimizer != recipe.optimizer:
+    if options.optimizer and (options.optimizer == "sgd") != (recipe.optimizer == "sgd"):
         # SGD's steps follow the gradient's size, where AdamW's do not, so it needs other settings.
         factor = _SGD_RATE if options.optimizer == "sgd" else 1 / _SGD_RATE
         recipe = replace(recipe, lr=recipe.lr * factor, weight_decay=_DECAY[options.optimizer], clip=recipe.clip or 5)

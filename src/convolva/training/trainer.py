@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import math
 from collections.abc import Mapping
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -18,6 +19,7 @@ from convolva.tasks.network import TaskNetwork
 from convolva.tasks.recipe import Recipe
 from convolva.training.checkpoint import prefixed, under
 from convolva.training.loader import Batch, Loader
+from convolva.training.optimizers import optimizers_for
 from convolva.training.run import TrainingRun
 
 _ADAPTED = 24  # images
@@ -52,7 +54,8 @@ class Trainer:
         self._trained = group.wrap(self._placed)
         self.kept = copy.deepcopy(network) if self.recipe.ema else network
         self._kept_placed = backend.place(self.kept) if self.recipe.ema else self._placed
-        self._optimizer = _optimizer(network, self.recipe)
+        self._optimizers = optimizers_for(network, self.recipe)
+        self._owners = {p: one for one in self._optimizers for group in one.param_groups for p in group["params"]}
         self._scaler = torch.amp.GradScaler(backend.device.type, enabled=backend.half_type == torch.float16)
         self._parameters = [parameter for parameter in network.parameters() if parameter.requires_grad]
         self._averaged = list(zip(_floats(self.kept), _floats(network), strict=True))
@@ -71,19 +74,21 @@ class Trainer:
 
     def step(self, batch: Batch, lr: float) -> dict[str, Tensor]:
         """Returns the batch's loss and metrics, without waiting for a GPU to compute them."""
-        for parameters in self._optimizer.param_groups:
-            parameters["lr"] = lr * parameters["factor"]
+        for group in chain.from_iterable(optimizer.param_groups for optimizer in self._optimizers):
+            group["lr"] = lr * group["factor"]
         with self.backend.forward_pass():
             outputs = self._trained(*batch.inputs)
         maps = float_maps(outputs)
         loss = self.learner.loss(maps, batch.targets)
         self._scaler.scale(loss).backward()
         if self.recipe.clip:
-            self._scaler.unscale_(self._optimizer)
+            for optimizer in self._optimizers:
+                self._scaler.unscale_(optimizer)
             nn.utils.clip_grad_norm_(self._parameters, self.recipe.clip)
-        self._scaler.step(self._optimizer)
+        for optimizer in self._optimizers:
+            self._scaler.step(optimizer)
+            optimizer.zero_grad()
         self._scaler.update()
-        self._optimizer.zero_grad()
         with torch.no_grad():
             return {"loss": loss.detach(), **self.learner.batch_metrics(maps, batch.targets)}
 
@@ -101,7 +106,7 @@ class Trainer:
         if self.kept is not self.network:
             tensors |= prefixed("average", self.kept.state_dict())
         for index, parameter in enumerate(self._parameters):
-            tensors |= prefixed(f"optimizer{index}", self._optimizer.state.get(parameter, {}))
+            tensors |= prefixed(f"optimizer{index}", self._optimizer_state(parameter))
         scaler = {name: torch.tensor(value) for name, value in self._scaler.state_dict().items()}
         return tensors | prefixed("scaler", scaler)
 
@@ -113,31 +118,15 @@ class Trainer:
             for name, saved in under(f"optimizer{index}", tensors).items():
                 # Fused optimisers walk memory in order, so their state must be laid out as the parameter is.
                 blank = torch.empty_like(parameter) if saved.ndim else torch.empty_like(saved, device=parameter.device)
-                self._optimizer.state[parameter][name] = blank.copy_(saved)
+                self._optimizer_state(parameter)[name] = blank.copy_(saved)
         if scaler := under("scaler", tensors):
             self._scaler.load_state_dict({name: value.item() for name, value in scaler.items()})
+
+    def _optimizer_state(self, parameter: Tensor) -> dict[str, Tensor]:
+        return self._owners[parameter].state[parameter]
 
 
 def _floats(network: nn.Module) -> list[Tensor]:
     """Everything that training changes: batch-norm statistics as well as weights."""
     trained = [parameter for parameter in network.parameters() if parameter.requires_grad]
     return trained + [buffer for buffer in network.buffers() if buffer.is_floating_point()]
-
-
-def _optimizer(network: TaskNetwork, recipe: Recipe) -> torch.optim.Optimizer:
-    trained = [parameter for parameter in network.parameters() if parameter.requires_grad]
-    slow = {*network.stages.parameters(), *network.head.slow()}
-    groups = [
-        {"params": parameters, "factor": factor, "weight_decay": recipe.weight_decay if decays else 0.0}
-        for is_slow, factor in ((True, recipe.backbone_lr), (False, 1.0))
-        for decays in (True, False)
-        if (parameters := [p for p in trained if (p in slow, p.ndim > 1) == (is_slow, decays)])
-    ]
-    if recipe.optimizer == "sgd":
-        return torch.optim.SGD(groups, recipe.lr, momentum=0.9, nesterov=True, fused=True)
-    optimizer = torch.optim.AdamW(groups, recipe.lr, fused=True)
-    # Even for weights on the CPU, each step would ask the GPU whether a graph is being captured. That fails on a GPU
-    # that is full or broken, which may be why the run is not there. No graph ever is. The name depends on the release.
-    for name in ("_cuda_graph_capture_health_check", "_accelerator_graph_capture_health_check"):
-        setattr(optimizer, name, lambda: None)
-    return optimizer

@@ -4,8 +4,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from spatial_cases import SETTINGS, SIZE, blank_maps, config
 
-from convolva.tasks.detect.assignment import CELLS_PER_OBJECT, GroundTruth, assign
-from convolva.tasks.detect.decoder import proposals
+from convolva.tasks.detect.assignment import CELLS_PER_OBJECT, WINDOW, GroundTruth, assign, candidates
+from convolva.tasks.detect.decoder import BINS, proposals
 from convolva.tasks.detect.loss import loss
 from convolva.tasks.detect.settings import DetectSettings
 
@@ -16,7 +16,7 @@ GRIDS = [(8, 12), (4, 6)]
 def assigned(boxes, images):
     maps = [torch.zeros(max(images) + 1, channels, *grid) for grid in GRIDS for channels in (2, 4)]
     objects = GroundTruth(torch.tensor(images), torch.zeros(len(boxes), dtype=torch.long), torch.tensor(boxes).float())
-    return assign(objects, *proposals(torch, maps, SIZE, PLAIN), GRIDS, SIZE)
+    return assign(objects, *proposals(torch, maps, SIZE, PLAIN), candidates(objects.box, GRIDS, SIZE), sharpness=6)
 
 
 @given(st.floats(0, 95), st.floats(0, 63), st.floats(1, 96), st.floats(1, 64))
@@ -50,3 +50,19 @@ def test_a_crowd_counts_neither_as_an_object_nor_as_background():
     pushed_down = (maps[0].grad > 0).all(1).all(1)
     np.testing.assert_array_equal(pushed_down, [[False] * 6 + [True] * 6, [True] * 12])
     assert not maps[1].grad.any()
+
+
+def test_a_factorised_head_learns_a_box_at_every_cell_near_its_middle():
+    settings = DetectSettings(**SETTINGS["detect"], factorised=True)
+    shapes = [(1 + 4 * BINS, *grid) for grid in GRIDS] + [(2, *grid) for grid in GRIDS]
+    maps = [torch.zeros(1, *shape, requires_grad=True) for shape in shapes]
+    targets = {
+        "boxes": torch.tensor([[[16.0, 0, 80, 64]]]),
+        "classes": torch.tensor([[0]]),
+        "ignore": torch.tensor([[False]]),
+    }
+    loss(maps, targets, SIZE, settings).backward()
+    for level in maps[:2]:
+        rows, columns = level.grad[0, 1:].any(0).nonzero().T
+        assert len(rows) == WINDOW**2
+        assert (rows.float().mean() + 0.5, columns.float().mean() + 0.5) == (level.shape[2] / 2, level.shape[3] / 2)

@@ -18,7 +18,7 @@ from convolva.tasks.spatial.cells import Size
 
 WINDOW = 4  # cells a side, on each level
 CELLS_PER_OBJECT = 10
-SCORE_POWER, OVERLAP_POWER = 0.5, 6.0  # how far a cell's score and its box's overlap count towards its fit
+SCORE_POWER = 0.5  # how far a cell's score counts towards its fit
 
 
 @dataclass(frozen=True)
@@ -31,6 +31,14 @@ class GroundTruth:
 
 
 @dataclass(frozen=True)
+class Candidates:
+    """For each object, the cells in a window around its centre on every level."""
+
+    cell: Tensor
+    allowed: Tensor  # whether it may answer for the object
+
+
+@dataclass(frozen=True)
 class Assignment:
     """The cells that answer for an object, one a row."""
 
@@ -40,13 +48,12 @@ class Assignment:
 
 
 @torch.no_grad()
-def assign(objects: GroundTruth, logits: Tensor, boxes: Tensor, grids: Sequence[Size], size: Size) -> Assignment:
-    """`logits` and `boxes` are the predictions, as (images, cells, ...), with the levels of `grids` end to end."""
-    cells, allowed = _candidates(objects.box, grids, size)
-    images = objects.image[:, None]
-    overlap = iou(torch, boxes[images, cells], objects.box[:, None]).clamp(min=1e-3) * allowed
+def assign(objects: GroundTruth, logits: Tensor, boxes: Tensor, near: Candidates, sharpness: float) -> Assignment:
+    """`logits` and `boxes` are the predictions, as (images, cells, ...). `sharpness` is the power of the overlap."""
+    images, cells = objects.image[:, None], near.cell
+    overlap = iou(torch, boxes[images, cells], objects.box[:, None]).clamp(min=1e-3) * near.allowed
     score = logits[images, cells, objects.label[:, None]].sigmoid().clamp(min=1e-6)
-    fit, best = (score**SCORE_POWER * overlap**OVERLAP_POWER).topk(min(CELLS_PER_OBJECT, cells.shape[1]))
+    fit, best = (score**SCORE_POWER * overlap**sharpness).topk(min(CELLS_PER_OBJECT, cells.shape[1]))
     cells, overlap = cells.gather(1, best), overlap.gather(1, best)
 
     # A cell that two objects want goes to the one that it overlaps more.
@@ -61,8 +68,8 @@ def assign(objects: GroundTruth, logits: Tensor, boxes: Tensor, grids: Sequence[
     return Assignment(owner, cells[owner, rank], quality)
 
 
-def _candidates(boxes: Tensor, grids: Sequence[Size], size: Size) -> tuple[Tensor, Tensor]:
-    """For each box, the cells in a window around its centre on every level, and which of them may answer for it."""
+def candidates(boxes: Tensor, grids: Sequence[Size], size: Size) -> Candidates:
+    """Cells are numbered with the levels of `grids` end to end."""
     steps = torch.arange(WINDOW, device=boxes.device)
     window = torch.cartesian_prod(steps, steps)
     low, high = boxes[:, None, :2], boxes[:, None, 2:]
@@ -80,4 +87,4 @@ def _candidates(boxes: Tensor, grids: Sequence[Size], size: Size) -> tuple[Tenso
         x, y = places.clamp(min=0).minimum(counts - 1).long().unbind(-1)
         cells.append(first + y * columns + x)
         first += rows * columns
-    return torch.cat(cells, 1), torch.cat(allowed, 1)
+    return Candidates(torch.cat(cells, 1), torch.cat(allowed, 1))

@@ -47,7 +47,7 @@ class DetectLearner(SpatialLearner[DetectSettings]):
     settings_type = DetectSettings
     losses = ("focal",)
     renewed = ("limit", "overlap_across")
-    questions = (SIZE, BACKBONE)
+    questions = (BACKBONE, SIZE)  # a size that suits one backbone need not suit the other
 
     def __init__(self, config: Config, recipe: Recipe, dataset: Dataset) -> None:
         super().__init__(config, recipe, dataset)
@@ -69,14 +69,19 @@ class DetectLearner(SpatialLearner[DetectSettings]):
         )
         small, large = small * max(size), np.percentile(shares, 95) * max(size)
         augmentation, why = augmentation_for(labels, sides)
+        effort = 840 if is_large(model) and not options.transfer else 420  # frozen, it has the time
         recipe = starting_recipe(
-            dataset, options, model=model, size=size, effort=420, loss="focal", augmentation=augmentation
+            dataset, options, model=model, size=size, effort=effort, loss="focal", augmentation=augmentation
         )
         factorised = wants_standardising(recipe)
+        if factorised:
+            recipe = replace(recipe, optimizer="muon")
+        if recipe.transfer == "head":  # the decay is for the layers that Muon leaves, above all the class's
+            recipe = replace(recipe, batch=max(recipe.batch, 8), lr=8e-3, weight_decay=1.5)
         used = {4: small < 12, 8: True, 16: True, 32: large > 128 or factorised}
         settings = DetectSettings(
             strides=[stride for stride in used if used[stride]],
-            width=32 if factorised else 64 if len(dataset.names) <= 10 else 128,
+            width=64 if factorised or len(dataset.names) <= 10 else 128,
             overlap=0.55,
             limit=max(300, 2 * max(len(sample.boxed) for sample in dataset.samples)),
             overlap_across=0.75,

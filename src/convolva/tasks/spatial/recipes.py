@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 STEP = 32  # the input's sides are multiples of the coarsest stride, so that each level halves exactly
 LARGEST = 1024  # pixels a side, unless the user asks for more
 _MEASURED = 400  # images
-PASSES, MOST_VIEWS = 56, 12  # through a frozen backbone go `PASSES / sqrt(images)` views of each image
+REUSES, MOST_VIEWS = 11, 16  # a head sees each cached view of an image about so often
 HEAD_EFFORT = 1.5  # a head's steps alone are cheap, and it gains from more
 MANY = 2000  # images, which a small backbone is fine-tuned on sooner than the large one's maps are cached
 
@@ -115,7 +115,7 @@ def starting_recipe(
     )
     if frozen:
         recipe = recipe.but("fine-tuning this network would take many times as long", transfer="head")
-        views = min(max(round(PASSES / math.sqrt(count)), 1), MOST_VIEWS)
+        views = min(max(round(usual / REUSES), 1), MOST_VIEWS)
         recipe = replace(recipe, views=views, lr=6e-3, backbone_lr=0.1)
     elif not scratch and epochs >= 12 and not options.minutes:  # a short run has no time to spare
         recipe = replace(recipe, head_epochs=epochs // 4)
