@@ -694,7 +694,7 @@ def compare_stock(seed, rounds=3):
         for _ in range(calls):
             x = torch.randn(2, CHANNELS, 5, 6).contiguous(memory_format=layout)
             found = disagreement(fast, twins, x, mode, draw := rng.randrange(1000))
-            if found and all([on_a_kink(m, x, draw) for m in twins]):  # both, since a call may move their statistics
+            if found and all(on_a_kink(m, x, draw) for m in twins):  # both, since a call may move their statistics
                 found = [line for line in found if not line.startswith("gradient of")]
             assert not found, f"seed {seed} ({mode}), {name} of {names}: {found[:2]}"
 
