@@ -9,10 +9,11 @@ from torch import nn
 from torch.nn import functional
 
 from convolva import summary
-from convolva.graph import ops, recognise
+from convolva.graph import ops
 from convolva.graph.costs import costs
 from convolva.graph.fuse import fuse
 from convolva.graph.ops.base import CoreOp, NativeOp
+from convolva.graph.rules.table import RULES
 from convolva.graph.serialise import from_json, to_json
 from convolva.graph.trace import record, trace
 from convolva.kernels.operations import pointwise
@@ -99,7 +100,7 @@ def double(x):
 
 def test_an_operation_is_a_class_a_line_in_the_table_and_a_rule(monkeypatch, x):
     monkeypatch.setattr(ops, "OPS", (*ops.OPS, Double))
-    monkeypatch.setitem(recognise.RULES, double, lambda t, x: t.add(Double(), [t.image(x, "nchw")]))
+    monkeypatch.setitem(RULES, double, lambda t, x: t.add(Double(), [t.image(x, "nchw")]))
     network = Function(lambda m, x: functional.silu(double(m.conv(x))), conv=nn.Conv2d(6, 5, 3))
     check_inference(network, x)
     check_training(network, x)

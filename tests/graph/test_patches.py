@@ -11,7 +11,8 @@ from torch import nn
 from torch.nn import functional
 
 from convolva import accelerate, freeze
-from convolva.graph.recognise import RULES, has_rule
+from convolva.graph.recognise import has_rule
+from convolva.graph.rules.table import RULES
 
 HALVED_BEFORE_IMPORT = """
 import functools, torch

@@ -1,4 +1,4 @@
-"""What the rules in `recognise` need of whatever records a module's calls."""
+"""What the `rules` need of whatever records a module's calls."""
 
 from __future__ import annotations
 

@@ -1,6 +1,6 @@
 """The table of operations that run on the kernels. All that is known about one is in its own class.
 
-`base` says what an operation must provide, and `graph.recognise` which calls into PyTorch become which operation.
+`base` says what an operation must provide, and `graph.rules` which calls into PyTorch become which operation.
 """
 
 from __future__ import annotations
