@@ -75,9 +75,11 @@ class Subgraph:
 
 def _extended(graph: Graph, layer: FusedLayer, index: int) -> FusedLayer | None:
     """The layer with the node that consumes its output taken in, if that fits its formula."""
+    node, nodes = graph[index], (*layer.nodes, index)
+    if layer.core and isinstance(node.op, Activate) and (core := layer.core.op.followed_by(node.op.activation)):
+        return replace(layer, nodes=nodes, core=replace(layer.core, op=core))
     if layer.pool or (layer.core and not isinstance(layer.core.op, FusingOp)):
         return None
-    node, nodes = graph[index], (*layer.nodes, index)
     match op := native(node.op):
         case Pool(maximum=True, window=window) if window == _HALVING and layer.core and layer.addend is None:
             _, _, height, width = graph[layer.output].image

@@ -8,8 +8,8 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, ClassVar, Protocol
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, ClassVar, Protocol
 
 from convolva.graph.nodes import BatchShape, Op
 from convolva.host.precision import Precision
@@ -17,6 +17,7 @@ from convolva.kernels.compiler.images import Image
 from convolva.kernels.compiler.memory import Address
 from convolva.kernels.compiler.program import Schedule
 from convolva.kernels.compiler.rounding import ceil_div
+from convolva.kernels.operations.activations import Activation
 from convolva.kernels.operations.batch_norm import Affine
 from convolva.kernels.operations.epilogue import Epilogue
 from convolva.kernels.operations.pointwise import Sums
@@ -41,6 +42,7 @@ class Operands:
     output: Image
     precision: Precision
     cached: CacheGetter | None  # for what is derived from the weights, unless they may change between runs
+    saved: list[Any] = field(default_factory=list)  # what a core's forward pass leaves for its backward one
 
     def required(self, position: int) -> WeightTensor:
         if (weight := self.weights[position]) is None:
@@ -129,6 +131,10 @@ class CoreOp(NativeOp):
 
     def backward(self, s: Schedule, operands: Operands, dy: Gradient, gradients: Gradients) -> None:
         raise NotImplementedError(f"{self.kind} has no backward pass")
+
+    def followed_by(self, activation: Activation) -> CoreOp | None:
+        """An operation that applies this activation too, forward and backward, if its kernels can."""
+        return None
 
     # Where a value can be some channels of another, the engine may place it there. `forward` must then notice.
 

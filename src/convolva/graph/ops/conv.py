@@ -25,6 +25,11 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 
+def bias_gradient(s: Schedule, dy: Gradient, target: Address) -> None:
+    sums = dy.sums or pointwise.gradient_sums(s, Formula(dy.image), dy.image)
+    reduce_parts(s, sums.first, sums.rows.pieces, 1, np.arange(dy.image.channels), target)
+
+
 @dataclass(frozen=True)
 class Conv(FusingOp):
     """Weights: filters, bias. A `dense` layer's filters are a matrix, with a column for each of (c, h, w)."""
@@ -74,8 +79,7 @@ class Conv(FusingOp):
     def backward(self, s: Schedule, operands: Operands, dy: Gradient, gradients: Gradients) -> None:
         convolution = self.convolution(operands)
         if bias := gradients.of_weight(1):
-            sums = dy.sums or pointwise.gradient_sums(s, Formula(dy.image), dy.image)
-            reduce_parts(s, sums.first, sums.rows.pieces, 1, np.arange(self.channels), bias)
+            bias_gradient(s, dy, bias)
         if filters := gradients.of_weight(0):
             convolution.weight_gradient(s, operands.inputs[0], dy.image, filters)
         if wanted := gradients.of_input(0):
