@@ -12,6 +12,7 @@ from kernel_checks import Function, check_inference, error, threads
 from torch import nn
 from torch.nn import functional
 
+from convolva import summary
 from convolva.engine import accelerate, freeze, runner
 from convolva.engine.accelerated import unwrapped
 from convolva.errors import InputError
@@ -144,11 +145,11 @@ def test_pytorch_runs_the_rest_inside_the_same_plan(x):
         a, b = m.second(y).view(len(x), 2, -1).unbind(1)
         return {"sum": a * scale + b, "both": (functional.softmax(a, 1), extra), "pooled": y.amax((2, 3))}
 
-    parts = {"first": nn.Conv2d(3, 8, 3), "norm": nn.GroupNorm(2, 8), "second": nn.Conv2d(8, 4, 1)}
+    parts = {"first": nn.Conv2d(3, 8, 3), "norm": nn.LocalResponseNorm(2), "second": nn.Conv2d(8, 4, 1)}
     fast = accelerate(Function(forward, **parts).eval())
     agrees(fast, x)
     agrees(fast, x, scale=2.0, extra=x)
-    assert "norm: group_norm" in fast.fallbacks(x)
+    assert "norm: local_response_norm" in fast.fallbacks(x)
     assert not any("conv" in line for line in fast.fallbacks(x))
 
 
@@ -172,9 +173,10 @@ def test_a_forward_that_reads_values_is_still_fused_between_the_reads(x):
     assert not operators_of_pytorch(lambda: fast(x)) & {"aten::conv2d", "aten::relu", "aten::sigmoid"}
 
 
-def test_padding_that_follows_a_layer_costs_nothing():
+def test_padding_in_front_of_a_convolution_costs_nothing():
     fast = accelerate(timm.create_model("tf_efficientnet_b0").eval())
-    assert fast.fallbacks(torch.randn(2, 3, 64, 96)) == ["conv_stem: pad"]
+    assert fast.fallbacks(torch.randn(2, 3, 64, 96)) == []
+    assert "pad" not in {layer.kind for layer in summary(unwrapped(fast), (3, 64, 96)).layers}
 
 
 def test_a_detector_from_torchvision():

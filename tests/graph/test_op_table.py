@@ -31,13 +31,17 @@ EXAMPLES = {
     ops.AdaptivePool: lambda: nn.AdaptiveMaxPool2d((3, 2)),
     ops.Add: lambda: Function(lambda _, x: x + x.tanh()),
     ops.BatchNorm: lambda: nn.BatchNorm2d(6),
+    ops.Bilinear: lambda: nn.Upsample(scale_factor=(1.7, 0.6), mode="bilinear"),
     ops.ChannelSlice: lambda: Function(lambda _, x: x.tanh()[:, 1:4]),
     ops.Concat: lambda: Function(lambda _, x: torch.cat([x, x.tanh(), x], 1)),
     ops.Conv: lambda: nn.Conv2d(6, 4, (3, 2), (2, 1), (1, 0), groups=2),
+    ops.ConvTranspose: lambda: nn.ConvTranspose2d(6, 4, (3, 2), (2, 1), (1, 0), (1, 0), groups=2),
     ops.Gate: lambda: Function(lambda _, x: x * x.mean((2, 3), keepdim=True)),
+    ops.GroupNorm: lambda: nn.GroupNorm(2, 6),
     ops.LayerNorm: lambda: Function(
         lambda m, x: m.n(x.tanh().permute(0, 2, 3, 1)).permute(0, 3, 1, 2), n=nn.LayerNorm(6)
     ),
+    ops.Pad: lambda: nn.ConstantPad2d((2, -1, 0, 3), 0.5),
     ops.Pool: lambda: nn.AvgPool2d(3, 2, 1, ceil_mode=True, count_include_pad=False),
     ops.Scale: lambda: Function(lambda m, x: x * m.factors, factors=nn.Parameter(torch.ones(6, 1, 1))),
     ops.Upsample: lambda: nn.Upsample((11, 9)),

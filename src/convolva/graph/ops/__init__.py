@@ -11,21 +11,28 @@ from convolva.graph.ops.add import Add
 from convolva.graph.ops.base import NativeOp
 from convolva.graph.ops.channels import ChannelSlice, Concat
 from convolva.graph.ops.conv import Conv
+from convolva.graph.ops.conv_transpose import ConvTranspose
 from convolva.graph.ops.gate import Gate
+from convolva.graph.ops.group_norm import GroupNorm
 from convolva.graph.ops.layer_norm import LayerNorm
 from convolva.graph.ops.norms import BatchNorm, Scale
 from convolva.graph.ops.pools import AdaptivePool, Pool, Upsample
+from convolva.graph.ops.resampling import Bilinear, Pad
 
 OPS: tuple[type[NativeOp], ...] = (
     Activate,
     AdaptivePool,
     Add,
     BatchNorm,
+    Bilinear,
     ChannelSlice,
     Concat,
     Conv,
+    ConvTranspose,
     Gate,
+    GroupNorm,
     LayerNorm,
+    Pad,
     Pool,
     Scale,
     Upsample,

@@ -2,17 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 from torch import Tensor
 
 from convolva.graph import ops
-from convolva.graph.nodes import Foreign
 from convolva.graph.recorder import Recorder, require
 from convolva.graph.rules.table import pair, rule
-from convolva.graph.torch_internals import aten
 from convolva.kernels.compiler.images import Window
 
 
@@ -37,28 +34,35 @@ def _conv(
     elif padding != "valid":
         require(not isinstance(padding, str) and min(pair(padding)) >= 0)
         window = replace(window, before=pair(padding), after=pair(padding))
-    made_by = t.nodes[source].op
-    if isinstance(made_by, Foreign) and isinstance(made_by.call, _ZeroPad) and window.before == window.after == (0, 0):
-        source, (left, right, top, bottom) = made_by.uses[0].node, made_by.call.sides
-        window = replace(window, before=(top, left), after=(bottom, right))
+    if isinstance(pad := t.nodes[source].op, ops.Pad) and pad.adds_zeros:
+        before, after = (
+            (a[0] + b[0], a[1] + b[1]) for a, b in ((window.before, pad.before), (window.after, pad.after))
+        )
+        (source,), window = t.nodes[source].inputs, replace(window, before=before, after=after)
     weights = t.weight(weight), t.vector(bias, len(weight))
     return t.add(ops.Conv(len(weight), window, groups), [source], weights)
 
 
-@dataclass(frozen=True)
-class _ZeroPad:
-    sides: tuple[int, ...]
-
-    def __call__(self, x: Tensor) -> Tensor:
-        return aten.constant_pad_nd(x, self.sides)
-
-
-@rule("pad", moves_only=True)
-def _pad(t: Recorder, x: Tensor, pad: Sequence[int], mode: str = "constant", value: float | None = None) -> Tensor:
-    """Left to PyTorch, unless only convolutions use the result: they take the padding as their own."""
-    require(mode == "constant" and not value and len(pad) == 4 and min(pad) >= 0)
-    n, channels, height, width = t.shape(t.image(x, "nchw"))
-    return t.foreign_step("pad", _ZeroPad(tuple(pad)), [x], (n, channels, height + sum(pad[2:]), width + sum(pad[:2])))
+@rule("conv_transpose2d")
+def _conv_transpose(
+    t: Recorder,
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: Any = 1,
+    padding: Any = 0,
+    output_padding: Any = 0,
+    groups: int = 1,
+    dilation: Any = 1,
+) -> Tensor:
+    source, before, extra = t.image(x, "nchw"), pair(padding), pair(output_padding)
+    require(weight.ndim == 4 and len(weight) == x.shape[1] and groups > 0 and len(weight) % groups == 0)
+    after = before[0] - extra[0], before[1] - extra[1]
+    window = Window(pair(weight.shape[2:]), pair(stride), pair(dilation), before, after)
+    require(min(*window.stride, *window.dilation) > 0 and min(*before, *extra) >= 0)
+    require(all(extra[axis] < max(window.stride[axis], window.dilation[axis]) for axis in (0, 1)))
+    channels = weight.shape[1] * groups
+    return t.add(ops.ConvTranspose(channels, window, groups), [source], (t.weight(weight), t.vector(bias, channels)))
 
 
 @rule("linear")

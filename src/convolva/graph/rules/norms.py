@@ -11,9 +11,8 @@ from torch.nn import functional
 from convolva.graph import ops
 from convolva.graph.nodes import View
 from convolva.graph.ops.base import NativeOp
-from convolva.graph.patches import original
 from convolva.graph.recorder import Recorder, require
-from convolva.graph.rules.table import RULES, number, rule
+from convolva.graph.rules.table import number, rule
 
 
 def channelwise(t: Recorder, x: Tensor, op: NativeOp, weights: Sequence[Tensor | None], view: View) -> Tensor:
@@ -23,6 +22,7 @@ def channelwise(t: Recorder, x: Tensor, op: NativeOp, weights: Sequence[Tensor |
     return t.add(op, [source], [t.vector(weight, shape[1]) for weight in weights], view)
 
 
+@rule("batch_norm", owners=[functional])  # torch.batch_norm takes its arguments in another order
 def _batch_norm(
     t: Recorder,
     x: Tensor,
@@ -41,8 +41,28 @@ def _batch_norm(
     return channelwise(t, x, op, (weight, bias, running_mean, running_var), t.view(x))
 
 
-if _function := original(functional, "batch_norm"):  # torch.batch_norm takes its arguments in another order
-    RULES[_function] = _batch_norm
+@rule("group_norm")
+def _group_norm(
+    t: Recorder, x: Tensor, num_groups: int, weight: Tensor | None = None, bias: Tensor | None = None, eps: float = 1e-5
+) -> Tensor:
+    require(t.view(x) != "nhwc" and isinstance(num_groups, int) and num_groups > 0 and x.shape[1] % num_groups == 0)
+    return channelwise(t, x, ops.GroupNorm(num_groups, number(eps)), (weight, bias), t.view(x))
+
+
+@rule("instance_norm", owners=[functional])
+def _instance_norm(
+    t: Recorder,
+    x: Tensor,
+    running_mean: Tensor | None = None,
+    running_var: Tensor | None = None,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    use_input_stats: bool = True,
+    momentum: float = 0.1,
+    eps: float = 1e-5,
+) -> Tensor:
+    require(use_input_stats and running_mean is None and running_var is None and x.shape[2:].numel() > 1)
+    return _group_norm(t, x, x.shape[1], weight, bias, eps)
 
 
 @rule("layer_norm")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,7 +11,7 @@ from torch import Tensor
 from convolva.graph import ops
 from convolva.graph.ops.base import NativeOp
 from convolva.graph.recorder import Recorder, require
-from convolva.graph.rules.table import pair, rule
+from convolva.graph.rules.table import number, pair, rule
 from convolva.kernels.compiler.images import Window
 
 
@@ -76,11 +77,38 @@ def _mean(t: Recorder, x: Tensor, dim: Any = None, keepdim: bool = False) -> Ten
 
 @rule("interpolate")
 def _interpolate(
-    t: Recorder, x: Tensor, size: Any = None, scale_factor: Any = None, mode: str = "nearest", **others: Any
+    t: Recorder,
+    x: Tensor,
+    size: Any = None,
+    scale_factor: Any = None,
+    mode: str = "nearest",
+    align_corners: bool | None = None,
+    recompute_scale_factor: bool | None = None,
+    antialias: bool = False,
 ) -> Tensor:
-    require(mode == "nearest" and x.ndim == 4 and not any(others.values()) and (size is None) != (scale_factor is None))
+    require(x.ndim == 4 and not antialias and (size is None) != (scale_factor is None))
+    factors = None
     if size is None:
-        factors = scale_factor if isinstance(scale_factor, Sequence) else [scale_factor] * 2
-        require(all(factor in (1, 2, 4, 8, 16) for factor in factors))  # others round differently
-        size = [n * int(factor) for n, factor in zip(x.shape[2:], factors, strict=True)]
+        given = scale_factor if isinstance(scale_factor, Sequence) else [scale_factor] * 2
+        require(len(given) == 2 and all(0 < number(factor) < math.inf for factor in given))
+        size = [int(n * factor) for n, factor in zip(x.shape[2:], given, strict=True)]
+        factors = None if recompute_scale_factor else (number(given[0]), number(given[1]))
+    if mode == "bilinear":
+        op = ops.Bilinear(pair(size), bool(align_corners), factors)
+        return t.copy(x) if op.size == x.shape[2:] else _spatial(t, x, op)
+    require(mode == "nearest" and {*(factors or ())} <= {1, 2, 4, 8, 16})  # others round differently
     return _spatial(t, x, ops.Upsample(pair(size)))
+
+
+@rule("pad")
+def _pad(t: Recorder, x: Tensor, pad: Sequence[int], mode: str = "constant", value: float | None = None) -> Tensor:
+    require(len(pad) == 4 or (len(pad) == 2 and mode == "constant"))
+    (left, right), (top, bottom), fill = pair(pad[:2]), pair(pad[2:] or 0), number(value or 0)
+    _, _, height, width = t.shape(t.image(x, "nchw"))
+    for length, sides in ((height, (top, bottom)), (width, (left, right))):
+        if mode == "constant":
+            require(length + sum(min(side, 0) for side in sides) > 0 and not math.isnan(fill))
+        else:
+            most = {"reflect": length - 1, "circular": length, "replicate": math.inf}.get(mode, -1)
+            require(not fill and min(sides) >= 0 and max(sides) <= most)
+    return _spatial(t, x, ops.Pad((top, left), (bottom, right), mode, fill)) if any(pad) else t.copy(x)

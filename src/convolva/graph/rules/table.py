@@ -18,19 +18,20 @@ RULES: dict[Any, Rule] = {}
 MOVES_ONLY: set[Any] = set()  # the functions that compute nothing, and are worth recording only between kernels
 
 
-def _functions(names: str) -> list[Any]:
-    """Every function and method of these names."""
-    found = (original(owner, name) for name in names.split() for owner in (torch, functional, Tensor))
-    return [function for function in found if function]
+def rule(
+    names: str, in_place: str = "", moves_only: bool = False, owners: Sequence[Any] = (torch, functional, Tensor)
+) -> Callable[[Rule], Rule]:
+    """For every function and method of these names."""
 
+    def functions(names: str) -> list[Any]:
+        return [function for name in names.split() for owner in owners if (function := original(owner, name))]
 
-def rule(names: str, in_place: str = "", moves_only: bool = False) -> Callable[[Rule], Rule]:
     def register(function: Rule) -> Rule:
         def overwriting(t: Recorder, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
             return t.overwrite(x, function(t, x, *args, **kwargs))
 
-        RULES.update(dict.fromkeys(_functions(names), function) | dict.fromkeys(_functions(in_place), overwriting))
-        MOVES_ONLY.update(_functions(names) if moves_only else ())
+        RULES.update(dict.fromkeys(functions(names), function) | dict.fromkeys(functions(in_place), overwriting))
+        MOVES_ONLY.update(functions(names) if moves_only else ())
         return function
 
     return register
