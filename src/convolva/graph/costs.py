@@ -67,11 +67,6 @@ def _foreign_footprint(op: Foreign, axis: int, inputs: int, outputs: int) -> Foo
     match op.name:
         case "conv2d":
             return Footprint((argument(1, "weight", 1) - 1) * argument(5, "dilation", 1) + 1, argument(3, "stride", 1))
-        case "conv_transpose2d":
-            stride, dilation = argument(3, "stride", 1), argument(7, "dilation", 1)
-            period = math.lcm(stride, dilation)  # only taps this far apart reach the same output
-            reach = (argument(1, "weight", 1) - 1) * dilation // period * period // stride + 1
-            return Footprint(reach, upsampling=stride)
         case "max_pool2d" | "max_pool2d_with_indices" | "avg_pool2d":
             size, dilation = argument(1, "kernel_size", 1), argument(4, "dilation", 1) if "max" in op.name else 1
             return Footprint((size - 1) * dilation + 1, argument(2, "stride", size))
