@@ -55,6 +55,89 @@ def test_adaptive_pools_and_upsampling(shape, size, kind, team):
     check(kind(size), shape, team)
 
 
+@settings(max_examples=40)
+@given(
+    shape=shapes,
+    how=st.one_of(
+        st.fixed_dictionaries({"size": st.tuples(sizes, sizes)}),
+        st.fixed_dictionaries(
+            {
+                "scale_factor": st.tuples(*[st.sampled_from([0.3, 1.0, 1.1, 2.0, 3.7])] * 2),
+                "recompute_scale_factor": st.booleans(),
+            }
+        ),
+    ),
+    align_corners=st.booleans(),
+    team=teams,
+)
+def test_bilinear_resizing(shape, how, align_corners, team):
+    assume(all(n * factor >= 1 for n, factor in zip(shape[2:], how.get("scale_factor", ()), strict=False)))
+    layer = nn.Upsample(mode="bilinear", align_corners=align_corners, **how)
+    assume(layer(torch.empty(shape)).shape != shape)  # that is a copy
+    check(layer, shape, team)
+
+
+@settings(max_examples=40)
+@given(
+    shape=shapes,
+    sides=st.tuples(*[st.integers(-2, 4)] * 4),
+    mode=st.sampled_from(["constant", "reflect", "replicate", "circular"]),
+    team=teams,
+)
+def test_padding(shape, sides, mode, team):
+    if mode == "constant":
+        assume(min(shape[2:]) > 4 or min(sides) >= 0)
+    else:
+        sides = [min(abs(side), 9 if mode == "replicate" else min(shape[2:]) - (mode == "reflect")) for side in sides]
+    assume(any(sides))
+    check(Function(lambda _, x: functional.pad(x, sides, mode, -1.5 * (mode == "constant"))), shape, team)
+
+
+@pytest.mark.parametrize("padding_mode", ["zeros", "reflect", "replicate", "circular"])
+def test_a_convolution_after_padding(padding_mode):
+    layers = nn.ZeroPad2d((0, 1, 2, 0)), nn.Conv2d(3, 5, 3, 2, (1, 2), padding_mode=padding_mode)
+    check(nn.Sequential(*layers), (2, 3, 8, 5))
+
+
+def test_padding_copies_what_is_not_finite():
+    x = torch.tensor([torch.inf, 1, torch.nan, 2]).view(1, 1, 2, 2)
+    for layer in nn.ConstantPad2d(1, -torch.inf), nn.ReflectionPad2d(1):
+        torch.testing.assert_close(accelerate(layer)(x), layer(x), equal_nan=True)
+
+
+@settings(max_examples=30)
+@given(
+    shape=shapes,
+    groups=st.sampled_from([1, 2, 5]),
+    affine=st.booleans(),
+    after=st.sampled_from([nn.Identity(), nn.ReLU(), nn.SiLU(), nn.Sequential(nn.Tanh(), nn.LeakyReLU())]),
+    team=teams,
+)
+def test_group_norm(shape, groups, affine, after, team):
+    batch, size, height, width = shape
+    assume(size * height * width > 2)  # the gradient of fewer cancels to nothing
+    norm = nn.GroupNorm(groups, groups * size, affine=affine)
+    for parameter in norm.parameters():
+        parameter.data.uniform_(-2, 2)
+    check(nn.Sequential(norm, after), (batch, groups * size, height, width), team)
+
+
+@pytest.mark.parametrize("norm", [nn.GroupNorm(3, 18), nn.InstanceNorm2d(18, affine=True)], ids=str)
+def test_group_norm_of_large_images_far_from_zero(norm):
+    check_training(norm, torch.randn(3, 18, 67, 50) + 50 * torch.arange(3).view(3, 1, 1, 1))
+
+
+def test_instance_norm_with_running_statistics_is_pytorchs():
+    check_training(nn.InstanceNorm2d(4, track_running_stats=True), torch.randn(2, 4, 5, 5), native=False)
+
+
+@pytest.mark.parametrize("inplace", [False, True])
+def test_dropout_draws_what_pytorch_would(inplace):
+    maps = nn.Conv2d(3, 17, 3), nn.Dropout2d(0.3, inplace), StochasticDepth(0.3), nn.AdaptiveAvgPool2d(1)
+    vectors = nn.Flatten(), nn.Linear(17, 20), nn.Dropout(0.4, inplace), nn.Linear(20, 3)
+    check_training(nn.Sequential(*maps, *vectors), torch.randn(4, 3, 6, 6))
+
+
 def test_ties_in_a_max_pool_go_to_the_first():
     check_training(nn.MaxPool2d(3, 2, 1), torch.randint(2, (2, 17, 9, 9)).float())
 

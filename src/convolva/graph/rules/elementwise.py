@@ -47,17 +47,19 @@ def _add(t: Recorder, x: Tensor, other: Tensor) -> Tensor:
     return t.add(ops.Add(), [a, b], view=view)
 
 
-@rule("mul")
+@rule("mul", "mul_")
 def _multiply(t: Recorder, x: Tensor, other: Tensor) -> Tensor:
     require(isinstance(x, Tensor) and isinstance(other, Tensor))
     x, other = sorted((x, other), key=lambda tensor: (-tensor.numel(), t.is_held(tensor)))
     view = t.view(x)
     source = t.image(x, view)
     n, channels, _, _ = t.shape(source)
-    if view == "nchw" and other.shape in ((n, channels, 1, 1), (n, 1, 1, 1)) and not t.is_held(other):
+    gates = {"nchw": ((n, channels, 1, 1), (n, 1, 1, 1)), "flat": ((n, channels),), "nhwc": ()}[view]
+    if other.shape in gates and not t.is_held(other):
         if other.shape[1] != channels:  # a factor for each image, as in stochastic depth
             other = t.foreign_step("expand", methodcaller("expand", -1, channels, 1, 1), [other], (n, channels, 1, 1))
-        return t.add(ops.Gate(), [source, t.image(other, view)])
+        require(t.shape(gate := t.image(other, view)) == (n, channels, 1, 1))  # and not a flattened map
+        return t.add(ops.Gate(), [source, gate], view=view)
     trailing = (channels, 1, 1) if view == "nchw" else (channels,)
     require(other.shape[-len(trailing) :] == trailing and other.ndim <= x.ndim)
     return channelwise(t, x, ops.Scale(), [other], view)
