@@ -13,7 +13,7 @@ from convolva.engine.deferred.memo import Handle, Memo, Returns, Slot, State, Tr
 from convolva.engine.native_call import is_dense
 from convolva.graph.calls import substituted, tensors_in
 from convolva.graph.nodes import Input, Node, Use, Weight
-from convolva.graph.ops import Activate, Add, ChannelSlice, native
+from convolva.graph.ops import Activate, Add, ChannelSlice, Gate, native
 from convolva.graph.recognise import recognise
 from convolva.graph.recorder import Recorder, Unmatched, require
 from convolva.graph.torch_internals import storage_id, tree_leaves, without_memory
@@ -132,7 +132,7 @@ def _transition(
 
 def _is_worth_starting(added: Sequence[Node]) -> bool:
     """For a call on sources alone. Arithmetic on vectors is mostly on boxes and scores, whose number keeps changing."""
-    return any(node.shape[2:] != (1, 1) or not isinstance(node.op, Activate | Add) for node in added)
+    return any(node.shape[2:] != (1, 1) or not isinstance(node.op, Activate | Add | Gate) for node in added)
 
 
 def _probed(

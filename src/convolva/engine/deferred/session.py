@@ -15,6 +15,7 @@ from convolva.engine.deferred.placeholder import Placeholder
 from convolva.engine.native_call import Context
 from convolva.graph import torch_internals
 from convolva.graph.calls import QUERIES, name_of
+from convolva.graph.dropout import DROPOUTS, as_product
 from convolva.graph.patches import unpatched
 from convolva.graph.recognise import MOVES_ONLY, has_rule
 from convolva.graph.recorder import Unmatched
@@ -24,7 +25,7 @@ from convolva.graph.torch_internals import DispatchHook, ThreadState, no_functio
 Observer = Callable[[Any, Sequence[Any]], None]
 
 # Those that write nothing and cost next to nothing.
-_VIEWS = {function for function in MOVES_ONLY if function.__name__ not in ("pad", "dropout", "dropout2d")}
+_VIEWS = {function for function in MOVES_ONLY if function.__name__ not in ("dropout", "dropout2d")}
 
 
 class Session(TorchFunctionMode):
@@ -83,6 +84,8 @@ class Session(TorchFunctionMode):
         function = unpatched(function)
         on_placeholder = bool(args) and type(args[0]) is Placeholder
         if has_rule(function):
+            if on_placeholder and function in DROPOUTS:
+                function, args, kwargs = self._hook.unheard(as_product, (function, *args), kwargs)
             if on_placeholder or function not in MOVES_ONLY:
                 try:
                     return self._record(function, args, kwargs)
