@@ -33,7 +33,7 @@ def find_cuts(calls: Sequence[Transition], roots: Sequence[Placeholder]) -> dict
         if call.returns in ("new", "overwritten"):
             read = (slots[known.index].root or known for known in call.operands if not known.is_source)
             cuts |= {known: written[known] for known in read if known in written}
-            if (result := call.results[0]) in wanted:
+            if (result := slots[call.results[0].index].root or call.results[0]) in wanted:
                 written[result] = position
                 cuts.pop(result, None)
     return {position: known for known, position in cuts.items()}
@@ -52,7 +52,7 @@ def run_in_parts(
     kept = {x.handle: x for x in alive}
     root_of = {x.handle: vars(x).get("root", x).handle for x in alive}
     filled: dict[Handle, Tensor] = {}
-    part = new_part()
+    part, slots = new_part(), calls[-1].state.slots
 
     def settle(roots: Sequence[Handle]) -> None:
         part.flush()
@@ -61,6 +61,9 @@ def run_in_parts(
         for known in (*roots, *views):
             release(kept[known])
             filled[known] = values[known] = kept.pop(known)
+        for known, view in values.items():  # one that was made before its root's last write has to follow the root
+            if not known.is_source and known not in filled and (root := slots[known.index].root or known) in roots:
+                filled[known] = values[known] = filled[root].as_strided(view.shape, view.stride())
 
     for position, call in enumerate(calls):
         part = new_part() if part.done else part

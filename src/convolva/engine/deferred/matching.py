@@ -51,11 +51,15 @@ class _Matcher(Recorder):
         return x
 
     def overwrite(self, x: Tensor, new: Tensor) -> Tensor:
-        """Where memory is shared, with a source or among placeholders, only PyTorch can write to it."""
+        """Only PyTorch can write to a source, or to memory of which a view has only a part."""
         known = self._handles[id(x)]
-        require(not known.is_source and not self.slots[known.index].root)
-        require(all(slot.root is not known for slot in self.slots))
-        self.slots[known.index], self.overwrote = Slot(self.use(new)), True
+        require(not known.is_source)
+        root = self.slots[known.index].root or known
+        family = {i: slot for i, slot in enumerate(self.slots) if i == root.index or slot.root is root}
+        require(len({slot.use.node for slot in family.values()}) == 1)
+        for i, slot in family.items():
+            self.slots[i] = Slot(Use(self.use(new).node, slot.use.view), slot.root)
+        self.overwrote = True
         return x
 
 

@@ -67,10 +67,10 @@ class Transition:
     strided: tuple[Handle, ...]  # those that the kernels need a dense copy of
     state: State
 
-    def repeat(self, operands: Sequence[Tensor]) -> Any:
-        """Have PyTorch make the call, and leave the first operand as it is."""
+    def repeat(self, operands: Sequence[Tensor], in_place: bool = False) -> Any:
+        """Have PyTorch make the call. Unless `in_place`, it leaves the first operand as it is."""
         given = dict(zip(self.operands, operands, strict=True))
-        if self.returns == "overwritten":
+        if self.returns == "overwritten" and not in_place:
             given[self.operands[0]] = operands[0].clone()
         args, kwargs = substituted(self.arguments, Handle, given.__getitem__)
         return self.function(*args, **kwargs)

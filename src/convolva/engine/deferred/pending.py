@@ -243,6 +243,6 @@ class Pending:
         for call in self.calls:
             operands = [values[known] for known in call.operands]
             self._replayed[call] = Replayed(call.repeat, [x.clone() for x in operands])
-            result = call.repeat(operands)
+            result = call.repeat(operands, in_place=True)  # which the operand's views must see
             values.update(zip(call.results, result if isinstance(result, tuple) else [result], strict=True))
         return [values[known].clone() for known in outputs]
