@@ -125,6 +125,40 @@ def pad(m, own, x, earlier):
 
 
 @step()
+def reflect_and_crop(m, own, x, earlier):
+    return functional.pad(functional.pad(x, (1, 0, 0, 1), "reflect"), (0, -1, -1, 0))
+
+
+@step()
+def resize_and_back(m, own, x, earlier):
+    return functional.interpolate(functional.interpolate(x, None, 1.5, "bilinear"), x.shape[2:], None, "bilinear", True)
+
+
+@step()
+def transposed_conv(m, own, x, earlier):
+    return functional.conv_transpose2d(x, m.shared.wide, own.norm.bias, padding=1)
+
+
+@step(2)
+def group_norm(m, own, x, earlier):
+    return own.act(functional.group_norm(x, 2, own.norm.weight, own.norm.bias))
+
+
+@step()
+def drop_channels(m, own, x, earlier):
+    return functional.dropout2d(own.conv(x), 0.3, m.training, inplace=m.config.skips)
+
+
+@step(2)
+def drop_through_a_view(m, own, x, earlier):
+    pooled = functional.adaptive_avg_pool2d(own.conv(x), 1)
+    flat = functional.dropout(pooled.flatten(1), 0.3, m.training, inplace=True)
+    if m.config.skips:
+        m.log.append(pooled)
+    return x * own.dense(flat).view(pooled.shape) + earlier * pooled
+
+
+@step()
 def swap_halves(m, own, x, earlier):
     first, second = x.chunk(2, 1)
     return torch.cat([second, first.relu()], 1)
