@@ -33,7 +33,8 @@ def stepper(network, x, contender):
     def step():
         optimiser.zero_grad()
         with torch.autocast("cpu", torch.bfloat16, enabled=contender == "PyTorch bfloat16"):
-            loss = torch.nn.functional.cross_entropy(network(x), labels)
+            logits = network(x)  # of each image, or of each of its pixels
+            loss = torch.nn.functional.cross_entropy(logits, labels.expand(*logits.shape[2:], -1).movedim(-1, 0))
         loss.backward()
         optimiser.step()
 

@@ -5,6 +5,7 @@ import torch
 import torchvision
 from huggingface_hub import hf_hub_download
 from safetensors.torch import load_file
+from unet import UNet
 
 from convolva import nets
 from convolva.data.files import find_images
@@ -20,10 +21,12 @@ PRETRAINED = {
 
 
 def define(name):
-    """torchvision's definition, `timm:NAME`, or our LeNet or a line of layers for 28x28 grey images."""
+    """torchvision's definition, `timm:NAME`, a U-Net, or our LeNet or a line of layers for 28x28 grey images."""
     torch.manual_seed(0)
     if name == "lenet" or "," in name:
         return nets.create(name, classes=10, channels=1, size=28)
+    if name.startswith("unet"):
+        return UNet(**dict.fromkeys(name.split("-")[1:], True))
     if name.startswith("timm:"):
         import timm
 
