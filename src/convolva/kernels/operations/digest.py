@@ -7,6 +7,7 @@ change to a single one always shows. Sums are stirred between blocks, which make
 
 from __future__ import annotations
 
+import hashlib
 from collections.abc import Sequence
 
 import numpy as np
@@ -20,7 +21,7 @@ from convolva.kernels.compiler.routine import Int32s, Int64s, routine
 _BLOCK = 1024  # words
 _CHUNK = 64 * _BLOCK  # words in a task
 _ODD = 0x2545F4914F6CDD1D
-_KEYS = np.random.default_rng(0).integers(-(2**31), 2**31, _BLOCK, np.int32)
+_KEYS = np.frombuffer(hashlib.shake_128().digest(I32.nbytes(_BLOCK)), np.int32)  # `np.random` is slow to import
 
 
 def _stirred(x: Value) -> Value:
