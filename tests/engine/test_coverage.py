@@ -8,8 +8,9 @@ from kernel_checks import FORWARD, Function, check_training, error
 from torch import nn
 from torch.nn import functional
 
-from convolva.engine import Plan, accelerate, freeze
+from convolva.engine import Plan, accelerate, freeze, plan
 from convolva.host.cache import Cache
+from convolva.kernels.operations import weight_cache
 
 
 def u_net(transposed, norm):
@@ -35,7 +36,8 @@ def test_a_u_net(transposed, norm, size, tmp_path, monkeypatch):
     check_training(network, x)
     frozen = freeze(network, x[:1], "float32")
     assert frozen.graph
-    monkeypatch.setattr("convolva.engine.plan.PLANS", Cache(str(tmp_path), 1 << 20))
+    for cache in plan.PLANS, weight_cache.PACKED:
+        monkeypatch.setitem(vars(cache), "files", Cache(str(tmp_path), 1 << 20))
     Plan.cached("u-net", lambda: network, (3, *size))
     (stored,) = Plan.cached("u-net", None, (3, *size), "float32")(x.permute(0, 2, 3, 1).numpy())
     exact = network.double().eval()(x.double())

@@ -1,5 +1,7 @@
+import copy
 import gc
 import os
+import shutil
 import subprocess
 import sys
 
@@ -8,12 +10,15 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from kernel_checks import Function
+from kernel_checks import FORWARD, Function, error
 from torch import nn
 
-from convolva.engine import Plan, accelerate
+from convolva.engine import Plan, accelerate, plan
 from convolva.engine.compiled import CompiledSubgraph
 from convolva.errors import InputError
+from convolva.host.cache import Cache
+from convolva.kernels.compiler import isa
+from convolva.kernels.operations import weight_cache
 
 
 def two_outputs(channels):
@@ -74,6 +79,66 @@ assert "torch" not in sys.modules
 """
     assert float(subprocess.check_output([sys.executable, "-c", script], env=os.environ)) == pytest.approx(total)
     assert Plan.cached("another", lambda: nn.ReLU(), (3, 8, 8))(np.ones((1, 8, 8, 3), np.uint8))[0].sum() == 192
+
+
+class TestPackedWeightsOnDisk:
+    images = np.random.default_rng(0).integers(256, size=(1, 8, 8, 16), dtype=np.uint8)
+
+    @pytest.fixture(autouse=True)
+    def packings(self, tmp_path, monkeypatch):
+        """Plans and packed weights go to folders of the test's own. Returns a list that grows with each packing."""
+        for cache, name in ((plan.PLANS, "plans"), (weight_cache.PACKED, "packed")):
+            monkeypatch.setitem(vars(cache), "files", Cache(str(tmp_path / name), 1 << 20))
+        calls, derive = [], weight_cache.Derivations.derive
+        monkeypatch.setattr(weight_cache.Derivations, "derive", lambda *args: calls.append(derive(*args)))
+        return calls
+
+    def check(self, network=None, precision="fast"):
+        network = network or two_outputs(16)
+        ours = Plan.cached("key", lambda: network, (16, 8, 8), precision)(self.images)[0]
+        exact, _ = copy.deepcopy(network).double()(torch.from_numpy(self.images).double().permute(0, 3, 1, 2))
+        assert error(torch.from_numpy(ours), exact) < FORWARD[precision]
+        return ours
+
+    def test_they_are_packed_once(self, packings):
+        np.testing.assert_array_equal(self.check(), self.check())
+        assert len(packings) == 1
+
+    def test_each_precision_and_instruction_set_has_its_own(self, monkeypatch):
+        for each in isa.supported() * 2:
+            monkeypatch.setenv("CONVOLVA_ISA", each.name)
+            for precision in FORWARD:
+                self.check(precision=precision)
+
+    def test_they_follow_the_weights_even_under_the_same_key(self, tmp_path):
+        self.check()
+        shutil.rmtree(tmp_path / "plans")
+        (network := two_outputs(16)).conv.weight.data[0] *= -1
+        self.check(network)
+
+    def test_other_code_packs_them_again(self, packings, monkeypatch):
+        self.check()
+        monkeypatch.setattr(plan, "_version", lambda: "next")
+        self.check()
+        assert len(packings) == 2
+
+    @pytest.mark.parametrize("folder", ["plans", "packed"])
+    def test_damage_is_mended(self, tmp_path, packings, folder):
+        self.check()
+        gc.collect()  # Windows keeps a file that is mapped
+        (file,) = (tmp_path / folder).iterdir()
+        content = bytearray(file.read_bytes())
+        content[len(content) // 2] ^= 0x40
+        file.write_bytes(content)
+        self.check(), self.check()
+        assert file.read_bytes() != content
+        assert len(packings) == 1 + (folder == "packed")
+
+    @pytest.mark.parametrize("folder", ["plans", "packed"])
+    def test_a_folder_that_cannot_be_written_is_done_without(self, tmp_path, packings, folder):
+        (tmp_path / folder).touch()
+        self.check(), self.check()
+        assert len(packings) == 2
 
 
 @torch.no_grad()

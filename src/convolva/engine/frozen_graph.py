@@ -19,8 +19,9 @@ from convolva.kernels.compiler import isa
 from convolva.kernels.compiler.dtypes import DType
 from convolva.kernels.compiler.memory import MemoryPool, address_of
 from convolva.kernels.compiler.program import Schedule
-from convolva.kernels.compiler.rounding import CACHE_LINE
+from convolva.kernels.compiler.rounding import CACHE_LINE, round_up
 from convolva.kernels.operations import reorder
+from convolva.kernels.operations.array_cache import Mapped
 from convolva.kernels.operations.weight_cache import Derived, WeightCache
 
 
@@ -37,25 +38,28 @@ class _Bound:
 class FrozenGraph:
     """A graph of one input and no foreign nodes, with its weights, which are contiguous and never change."""
 
-    def __init__(self, graph: Graph, weights: dict[int, np.ndarray], precision: Precision) -> None:
+    def __init__(
+        self, graph: Graph, weights: dict[int, np.ndarray], precision: Precision, fingerprint: bytes | None = None
+    ) -> None:
         self._graph, self._weights, self._precision = graph, weights, precision
-        self._memory, self._weight_cache, self._programs = MemoryPool(), WeightCache(), LruCache[_Bound](limit=64)
+        self._memory, self._programs = MemoryPool(), LruCache[_Bound](limit=64)
+        self._weight_cache = WeightCache(fingerprint)
 
-    def to_bytes(self) -> bytes:
-        """A line of JSON, then the weights. The cache checks the whole, and nothing else reads it."""
+    def to_arrays(self) -> list[np.ndarray]:
+        """The bytes of its JSON, then the weights."""
         head = json.dumps([to_json(self._graph), list(self._weights)]).encode()
-        line = head.ljust(len(head) | CACHE_LINE - 1) + b"\n"
-        return b"".join([line, *(array.data for array in self._weights.values())])
+        return [np.frombuffer(head.ljust(round_up(len(head), CACHE_LINE)), np.uint8), *self._weights.values()]
 
     @classmethod
-    def from_bytes(cls, stored: bytes, precision: Precision) -> FrozenGraph:
-        offset = stored.index(b"\n") + 1
-        text, nodes = json.loads(stored[:offset])
-        graph, weights = from_json(text), {}
-        for node in nodes:
-            weights[node] = np.ndarray(graph[node].shape, graph[node].dtype.numpy, stored, offset)
-            offset += weights[node].nbytes
-        return cls(graph, weights, precision)
+    def from_mapped(cls, stored: Mapped, precision: Precision) -> FrozenGraph:
+        head, *arrays = stored.arrays
+        text, nodes = json.loads(head.tobytes())
+        graph = from_json(text)
+        weights = {
+            node: array.view(graph[node].dtype.numpy).reshape(graph[node].shape)
+            for node, array in zip(nodes, arrays, strict=True)
+        }
+        return cls(graph, weights, precision, stored.fingerprint)
 
     def __call__(
         self, images: np.ndarray, scale: np.ndarray, shift: np.ndarray, threads: int | None

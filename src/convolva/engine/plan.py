@@ -16,11 +16,12 @@ from convolva.host.cache import Cache
 from convolva.host.precision import check_precision
 from convolva.kernels.compiler import isa
 from convolva.kernels.compiler.routine import python_files
+from convolva.kernels.operations.array_cache import ArrayCache
 
 if TYPE_CHECKING:
     from torch import nn
 
-PLANS = Cache("plans", limit=2 << 30)
+PLANS = ArrayCache(Cache("plans", limit=2 << 30))
 _MOST_IMAGES = 256  # in one run of a program, which bounds its arena
 
 ImageShape = tuple[int, int, int]  # (c, h, w)
@@ -46,13 +47,13 @@ class Plan:
     def cached(cls, key: str, build: Callable[[], nn.Module], shape: ImageShape, precision: str = "fast") -> Plan:
         """`key` names the content of the module, which is built only if this user has no plan of it."""
         key = repr((key, tuple(shape), _version(), isa.supported()))
-        if stored := PLANS.get(key):
-            return cls(shape, FrozenGraph.from_bytes(stored, check_precision(precision)))
-        plan = cls.of(build(), shape, precision)
-        if isinstance(plan._run, FrozenGraph):
-            PLANS.put(key, plan._run.to_bytes())
-            PLANS.trim()
-        return plan
+        if not (stored := PLANS.get(key)):
+            plan = cls.of(build(), shape, precision)
+            if isinstance(plan._run, FrozenGraph):
+                PLANS.put(key, plan._run.to_arrays())
+            if not (stored := PLANS.get(key)):  # by way of the file, so that this process's packed weights are kept too
+                return plan
+        return cls(shape, FrozenGraph.from_mapped(stored, check_precision(precision)))
 
     def __call__(
         self, images: np.ndarray, scale: ArrayLike = 1.0, shift: ArrayLike = 0.0, threads: int | None = None

@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import hashlib
+import io
+import mmap
 import os
 import struct
 import zlib
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,7 +20,7 @@ from convolva.host.atomic import unique_draft
 
 @dataclass(frozen=True)
 class Cache:
-    """A folder of checksummed files, from which the least recently used go once it passes `limit` bytes."""
+    """A folder of files, from which the least recently used go once it passes `limit` bytes."""
 
     name: str
     limit: int
@@ -32,24 +35,33 @@ class Cache:
     def get(self, key: str) -> bytes | None:
         """What was put under `key`, unless it is missing or damaged."""
         try:
-            with self.path(key).open("rb", buffering=0) as file:
+            with self._opened(key) as file:
                 checksum, content = file.read(4), file.readall()
         except OSError:
             return None
-        with suppress(OSError):
-            os.utime(self.path(key))
         return content if checksum == _checksum(key, content) else None
 
     def put(self, key: str, content: bytes) -> None:
-        """Store `content` atomically. On a full or read-only disk, do nothing."""
-        if len(content) > self.limit:
+        self.write(key, [_checksum(key, content), content])
+
+    def mapped(self, key: str) -> mmap.mmap | None:
+        """What was written under `key`, read-only and unchecked. Replacing or deleting the file leaves it as it is."""
+        try:
+            with self._opened(key) as file:
+                return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+        except (OSError, ValueError):  # the second, for an empty file
+            return None
+
+    def write(self, key: str, parts: Sequence[bytes | memoryview]) -> None:
+        """Atomically, with no checksum. On a full or read-only disk, do nothing."""
+        if sum(memoryview(part).nbytes for part in parts) > self.limit:
             return
         with suppress(OSError):
             self.folder.mkdir(parents=True, exist_ok=True, mode=0o700)
             draft = unique_draft(self.folder)
             try:
                 with draft.open("xb") as file:
-                    file.writelines([_checksum(key, content), content])
+                    file.writelines(parts)
                 draft.replace(self.path(key))
             finally:
                 draft.unlink(missing_ok=True)
@@ -60,7 +72,14 @@ class Cache:
             for entry in sorted(os.scandir(self.folder), key=lambda entry: -entry.stat().st_mtime_ns):
                 kept += entry.stat().st_size
                 if kept > self.limit:
-                    Path(entry).unlink()
+                    with suppress(OSError):  # Windows keeps a file that is mapped
+                        Path(entry).unlink()
+
+    def _opened(self, key: str) -> io.FileIO:
+        path = self.path(key)
+        with suppress(OSError):
+            os.utime(path)
+        return path.open("rb", buffering=0)
 
 
 def _checksum(key: str, content: bytes) -> bytes:

@@ -8,9 +8,13 @@ from weakref import WeakValueDictionary
 
 import numpy as np
 
+from convolva.host.cache import Cache
 from convolva.kernels.compiler.isa import InstructionSet
 from convolva.kernels.compiler.memory import Address, Buffer, address_of, allocate, new_buffer
 from convolva.kernels.compiler.program import Program, Schedule
+from convolva.kernels.operations.array_cache import ArrayCache
+
+PACKED = ArrayCache(Cache("packed", limit=2 << 30))
 
 # Schedules the steps that write something derived from weights at an address.
 Derivation = Callable[[Schedule, Address], None]
@@ -75,21 +79,23 @@ class Derived:
 class WeightCache:
     """Shares items among programs, such as those for other input sizes, for as long as a `Derived` holds them."""
 
-    def __init__(self) -> None:
-        self._arrays = WeakValueDictionary[Hashable, np.ndarray]()
+    def __init__(self, fingerprint: bytes | None = None) -> None:
+        """With a `fingerprint` of the weights and of the code, items are also kept on disk, for other processes."""
+        self._fingerprint, self._arrays = fingerprint, WeakValueDictionary[Hashable, np.ndarray]()
 
     def derive(self, wanted: Derivations, names: Sequence[Hashable], addresses: Sequence[int]) -> Derived:
         """`names` stand for the content of the weights at these addresses. Only what is new is derived."""
-        new: dict[Hashable, np.ndarray] = {}
-        arrays, missing = [], []
-        for item in wanted.items:
-            key = item.key, *(names[position] for position in item.weights)
-            if (array := self._arrays.get(key, new.get(key))) is None:
-                array = new[key] = allocate(item.address.buffer.nbytes)
-                missing.append(item)
-            arrays.append(array)
-        derived = Derived(arrays, list(map(address_of, arrays)))
-        if missing:
-            wanted.derive(missing, [*addresses, *derived.addresses])
-            self._arrays.update(new)
+        keys = [(item.key, *(names[position] for position in item.weights)) for item in wanted.items]
+        found = {key: array for key in keys if (array := self._arrays.get(key)) is not None}
+        missing = {key: item for key, item in zip(keys, wanted.items, strict=True) if key not in found}
+        file = repr((self._fingerprint, *missing)) if self._fingerprint and missing else None
+        stored = PACKED.get(file) if file else None
+        new = stored.arrays if stored else [allocate(item.address.buffer.nbytes) for item in missing.values()]
+        found.update(zip(missing, new, strict=True))
+        derived = Derived([found[key] for key in keys], [address_of(found[key]) for key in keys])
+        if missing and not stored:
+            wanted.derive(list(missing.values()), [*addresses, *derived.addresses])
+            if file:
+                PACKED.put(file, new)
+        self._arrays.update(found)
         return derived
