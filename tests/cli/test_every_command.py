@@ -13,7 +13,7 @@ from drawn_classes import SHAPES, TINY_NETWORK, write_classes
 from PIL import Image
 from scipy import ndimage
 
-from convolva.cli import COMMANDS
+from convolva.cli.application import COMMANDS
 
 CONVOLVA = [sys.executable, "-m", "convolva"]
 

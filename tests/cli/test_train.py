@@ -14,7 +14,7 @@ from convolva.tasks.options import OPTIONS
 def test_help_shows_every_option_and_imports_nothing_slow():
     script = """
 import sys
-from convolva.cli import application
+from convolva.cli.application import application
 application()(["train", "--help"], standalone_mode=False)
 print(sorted(sys.modules.keys() & {"numpy", "torch", "PIL"}))
 """

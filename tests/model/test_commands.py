@@ -14,7 +14,8 @@ QUICKLY = ("--model", TINY_NETWORK, "--epochs", 1)
 
 
 def test_help_imports_nothing_slow():
-    script = "import sys, convolva.cli as c; c.application(); print(sys.modules.keys() & {'numpy', 'torch', 'PIL'})"
+    script = "import sys, convolva.cli.application as c; c.application(); "
+    script += "print(sys.modules.keys() & {'numpy', 'torch', 'PIL'})"
     assert subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stdout == "set()\n"
 
 

@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 import torch
+from command_line import run
 from PIL import Image
 
 import convolva
@@ -66,7 +67,7 @@ def test_a_threshold_withholds_an_unsure_label(run_folder, data):
 def test_with_a_warm_cache_predict_and_eval_import_no_slow_library(run_folder, data):
     script = f"""
 import sys
-from convolva.cli import application
+from convolva.cli.application import application
 application()(["predict", {str(run_folder)!r}, {str(data / "test")!r}, "--json"], standalone_mode=False)
 application()(["eval", {str(run_folder)!r}, {str(data)!r}], standalone_mode=False)
 slow = {{"torch", "timm", "torchvision", "sklearn", "scipy", "matplotlib", "tifffile", "imagecodecs"}}
@@ -77,6 +78,13 @@ print(sorted(sys.modules.keys() & slow))
     ).stdout.splitlines()
     assert json.loads(lines[0])["label"] in ("bars", "disc", "stripes")
     assert lines[-1] == "[]"
+
+
+def test_a_plain_call_needs_no_typer_and_answers_alike(run_folder, data):
+    words = ["predict", str(run_folder), "--json", str(data / "test")]
+    parsed = run(*words, "--device", "cpu").out
+    script = f"import sys, convolva.cli; convolva.cli.main({words}); assert 'typer' not in sys.modules"
+    assert subprocess.check_output([sys.executable, "-c", script], text=True) == parsed != ""
 
 
 def test_replaced_weights_never_meet_the_old_plan(run_folder, data, tmp_path):

@@ -1,64 +1,25 @@
 """The command line. A command is the function of the same name in the module of the same name.
 
-Every command's module is imported at each start, so each imports the rest of the package inside its function.
+Typer imports every command's module, so each imports the rest of the package inside its function.
 """
+
+from __future__ import annotations
 
 import atexit
 import errno
 import gc
 import os
+import re
 import stat
 import sys
 from collections.abc import Sequence
-from importlib import import_module
-from typing import Annotated
 
-import typer
-
-from convolva import __version__
 from convolva.errors import InputError
 from convolva.host.console import note
 from convolva.host.memory import shortage_explained
 
-COMMANDS = (
-    "demo",
-    "train",
-    "predict",
-    "eval",
-    "compare",
-    "check",
-    "summary",
-    "filter",
-    "export",
-    "serve",
-)
-
-
-def application() -> typer.Typer:
-    app = typer.Typer(
-        help="Train convolutional networks on a folder of images, and use them.",
-        no_args_is_help=True,
-        add_completion=False,
-        pretty_exceptions_enable=False,
-        rich_markup_mode=None,  # Rich would double the time that --help takes
-        context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
-    )
-    app.callback()(_options)
-    for name in COMMANDS:
-        app.command(name)(getattr(import_module(f"convolva.cli.{name}"), name))
-    return app
-
-
-def _show_version(asked: bool) -> None:
-    if asked:
-        print(f"convolva {__version__}")
-        raise typer.Exit
-
-
-def _options(
-    version: Annotated[bool, typer.Option("--version", callback=_show_version, help="Print the version.")] = False,
-) -> None:
-    """Those that come before a command."""
+# An option, or a word that Typer would expand on Windows, whose shells leave that to the program.
+_NEEDS_PARSING = re.compile(r"^[-~]|[*?[%$]")
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
@@ -69,7 +30,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     try:
         try:
             with shortage_explained("Use a smaller network or input, or a computer with more memory."):
-                application()(arguments, prog_name="convolva")
+                _run(arguments)
         finally:
             print(end="", flush=True)  # here, where a failure can still be answered
     except (InputError, OSError) as error:
@@ -78,6 +39,23 @@ def main(arguments: Sequence[str] | None = None) -> None:
             sys.exit(1)
         note(f"error: {error}")
         sys.exit(2 if isinstance(error, InputError) else 1)
+
+
+def _run(arguments: Sequence[str] | None) -> None:
+    """Typer takes a quarter of the time of a prediction to start, so a call with nothing to parse goes round it."""
+    given = list(sys.argv[1:] if arguments is None else arguments)
+    words = [word for word in given[1:] if word != "--json"]
+    if given[:1] == ["predict"] and len(words) > 1 and not any(map(_NEEDS_PARSING.search, words)):
+        try:
+            from convolva.cli.answers import print_answers
+            from convolva.model import load
+
+            return print_answers(load(words[0]), words[1:], as_json="--json" in given)
+        except KeyboardInterrupt:
+            sys.exit(130)  # as Typer does
+    from convolva.cli.application import application
+
+    application()(arguments, prog_name="convolva")
 
 
 def _reader_has_left(error: Exception) -> bool:

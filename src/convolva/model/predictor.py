@@ -6,8 +6,10 @@ import hashlib
 import os
 import threading
 from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
+from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -24,7 +26,6 @@ from convolva.inference.batches import batch_size, decoded, in_batches
 from convolva.inference.devices import choose_backend
 from convolva.inference.explain import Explainer, overlay
 from convolva.inference.familiarity import Familiarity
-from convolva.inference.scoring import Scored
 from convolva.model import folder
 from convolva.model.inputs import named_images
 from convolva.tasks.config import Config
@@ -36,6 +37,7 @@ if TYPE_CHECKING:
 
     from convolva.data.resize import Placement
     from convolva.data.store import Store
+    from convolva.inference.scoring import Scored
     from convolva.model.evaluating import Subject
     from convolva.tasks.drawing import Marker
     from convolva.tasks.evaluation import Evaluation
@@ -84,7 +86,10 @@ def load(
     if path.is_dir() or not isinstance(model, str):
         if weights:
             raise InputError(f"{path} has weights of its own. --weights goes with a pretrained name, such as resnet18.")
-        loaded = Model.from_weights(*folder.read(path), backend, path)
+        with ThreadPoolExecutor(1) as pool:  # reading and hashing the weights need no GIL, and importing does
+            reading = pool.submit(lambda: Model.from_weights(*folder.read(path), backend, path))
+            import_module("convolva.engine")
+        loaded = reading.result()
         loaded.familiarity = folder.read_familiarity(path, loaded.identity)
         return loaded
     from convolva.tasks.classify.imagenet import pretrained_config
@@ -286,6 +291,8 @@ class Model:
 
     def score(self, store: Store, indices: np.ndarray, split: str, threshold: Threshold = None) -> Scored:
         """`evaluate`, for images that are decoded already."""
+        from convolva.inference.scoring import Scored
+
         config, size = self.config.at(threshold), batch_size(self.config, self.backend)
         flags: list[bool | None] = []
 
