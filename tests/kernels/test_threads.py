@@ -5,6 +5,7 @@ import ctypes.util
 import os
 import subprocess
 import sys
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -14,7 +15,8 @@ from kernel_checks import threads
 from torch import nn
 
 from convolva.engine import accelerate
-from convolva.kernels.compiler.dtypes import I64
+from convolva.kernels.compiler import launch, openmp
+from convolva.kernels.compiler.dtypes import I64, PTR
 from convolva.kernels.compiler.emit import Emitter
 from convolva.kernels.compiler.memory import constant
 from convolva.kernels.compiler.program import Program, Schedule
@@ -47,6 +49,46 @@ def test_every_task_runs_once(team):
         )
     Program(s).run()
     assert counts.tolist() == [[1] * (3 * i + 1) + [0] * (39 - 3 * i) for i in range(12)]
+
+
+@routine
+def name_thread(e: Emitter, *, scratches: Int64s) -> None:
+    scratches.of(PTR)[e.task] = e.scratch.address
+
+
+@pytest.mark.parametrize(("free", "team"), [(9, 4), (3, 3), (0, 2)])
+def test_a_team_leaves_busy_processors_alone_but_keeps_half(monkeypatch, free, team):
+    monkeypatch.setattr(launch, "free_processors", lambda: free)
+    s, scratches = Schedule(threads=4), np.zeros(4, np.int64)
+    for thread in range(4):
+        s.apart(thread).add(name_thread(), 1, scratches=constant(scratches) + thread)
+    Program(s).run()
+    assert scratches.all()
+    assert len(set(scratches)) == team
+
+
+def test_results_do_not_depend_on_the_load(monkeypatch):
+    fast, x = accelerate(nn.Sequential(nn.Conv2d(8, 32, 3), nn.BatchNorm2d(32)), "fast"), torch.randn(6, 8, 30, 30)
+
+    def gradients(free):
+        monkeypatch.setattr(launch, "free_processors", lambda: free)
+        return torch.autograd.grad(fast(x).sin().sum(), list(fast.parameters()))
+
+    with threads(2):
+        assert all(map(torch.equal, gradients(1), gradients(2)))
+
+
+def test_the_spare_team_comes_once_and_goes():
+    team = openmp.Runtime(openmp.runtime().library, openmp.runtime().gnu)
+    before = set(threading.enumerate())
+    for _ in range(3):
+        team.spin(False)
+    parked = set(threading.enumerate()) - before
+    assert len(parked) == team.gnu
+    team.spin(True)
+    for thread in parked:
+        thread.join(60)
+        assert not thread.is_alive()
 
 
 def test_the_thread_count_follows_pytorch():

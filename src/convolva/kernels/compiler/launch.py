@@ -3,6 +3,9 @@
 A step is a routine, a number of tasks and their arguments. Each thread starts on its own run of tasks, which keeps
 it on the data that it wrote in the step before, and then takes what slower threads have left. No result depends on
 which thread ran a task. A step with an owner is that thread's alone, and nobody waits between two such steps.
+
+A team waits at every step for a member that has lost its core to another process. So while others keep cores busy, a
+smaller team runs the same tasks.
 """
 
 from __future__ import annotations
@@ -13,6 +16,7 @@ from contextlib import contextmanager
 
 import numpy as np
 
+from convolva.host.load import free_processors
 from convolva.kernels.compiler import jit, openmp
 from convolva.kernels.compiler.dtypes import I32, I64, PTR, U8, VOID
 from convolva.kernels.compiler.emit import Emitter, Pointer, Value
@@ -107,4 +111,8 @@ def launch(words: np.ndarray, steps: int, scratch_bytes: int, isa: InstructionSe
     team = openmp.runtime()
     size = _COUNTERS + round_up(scratch_bytes, CACHE_LINE)
     words[:HEADER] = *team.services, address_of(_scratch.reserve(size * threads)), size, steps
+    if threads > 1:
+        free = free_processors()
+        team.spin(threads <= free)
+        threads = max(min(threads, free), ceil_div(threads, 2))  # a full machine still owes us a share of its time
     team.fork(jit.address(run_steps(team.gnu), isa), address_of(words), threads)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import os
 import sys
+import threading
 from contextlib import suppress
 from functools import cache
 from importlib.util import find_spec
@@ -33,6 +34,8 @@ class Runtime:
         self.services = (*functions, ctypes.addressof(self._location))
         self._fork = library["GOMP_parallel" if gnu else "__kmpc_fork_call"]
         self._fork.restype = None
+        self._released = threading.Event()
+        self._released.set()
 
     def fork(self, function: int, argument: int, threads: int) -> None:
         """Run `function` on at most `threads` threads, without the GIL, and wait for them all."""
@@ -42,6 +45,23 @@ class Runtime:
             here = ctypes.byref(self._location)
             self.library["__kmpc_push_num_threads"](here, self.library["__kmpc_global_thread_num"](here), threads)
             self._fork(here, 1, ctypes.c_void_p(function), ctypes.c_void_p(argument))
+
+    def spin(self, allowed: bool) -> None:
+        """Whether idle threads may spin for their usual milliseconds, in PyTorch's regions too.
+
+        GNU's runtime has no call for this, but spins only briefly while it has more threads than there are processors.
+        So a spare team is parked, on a thread whose end disbands it. Other runtimes are left as they are.
+        """
+        if allowed:
+            self._released.set()
+        elif self.gnu and self._released.is_set():
+            self._released.clear()
+            threading.Thread(target=self._park, daemon=True).start()
+
+    def _park(self) -> None:
+        idle = self.services[0]  # a function that does nothing, and ignores its argument
+        self.fork(idle, 0, self.library.omp_get_num_procs() + 1)
+        self._released.wait()
 
 
 @cache
