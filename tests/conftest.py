@@ -1,3 +1,4 @@
+import sys
 from pathlib import Path
 
 import guard_pages
@@ -6,6 +7,7 @@ import torch
 from hypothesis import HealthCheck, settings
 
 from convolva.host import memory
+from convolva.kernels.compiler import launch
 from convolva.kernels.compiler.isa import supported
 
 settings.register_profile(
@@ -18,6 +20,12 @@ settings.load_profile("quick")
 def seeded():
     """PyTorch seeds itself anew in each process. A test draws the same numbers alone as after any others."""
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def whole_teams(monkeypatch):
+    """Kernels are tested on as many threads as they ask for, however busy the machine is."""
+    monkeypatch.setattr(launch, "free_processors", lambda: sys.maxsize)
 
 
 @pytest.fixture(scope="session")
