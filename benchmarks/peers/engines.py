@@ -4,6 +4,7 @@ import copy
 import os
 import subprocess
 import warnings
+import zlib
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -11,7 +12,7 @@ import numpy as np
 import torch
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
-if find_spec("openvino_telemetry"):
+if find_spec("openvino_telemetry"):  # without it, neither OpenVINO nor NNCF can send anything
     raise SystemExit("Uninstall openvino-telemetry first.")
 
 
@@ -30,17 +31,33 @@ def _onnx(network, x, stem):
     return path
 
 
-def openvino(network, x, stem, reduced):
-    """`reduced` is its default precision, which is bfloat16 where the processor has it."""
+def _openvino(path, x, **settings):
     import openvino as ov
 
     core, threads = ov.Core(), torch.get_num_threads()
-    model = core.read_model(_onnx(network, x, stem))
+    model = core.read_model(path)
     model.reshape(list(x.shape))
-    settings = {"INFERENCE_NUM_THREADS": threads, "PERFORMANCE_HINT": "LATENCY", "ENABLE_CPU_PINNING": False}
-    request = core.compile_model(model, "CPU", settings | ({} if reduced else {"INFERENCE_PRECISION_HINT": "f32"}))
-    request, array = request.create_infer_request(), x.numpy()
+    settings |= {"INFERENCE_NUM_THREADS": threads, "PERFORMANCE_HINT": "LATENCY", "ENABLE_CPU_PINNING": False}
+    request, array = core.compile_model(model, "CPU", settings).create_infer_request(), x.numpy()
     return lambda: torch.from_numpy(request.infer([array], share_inputs=True, share_outputs=True)[0])
+
+
+def openvino(network, x, stem, reduced):
+    """`reduced` is its default precision, which is bfloat16 where the processor has it."""
+    return _openvino(_onnx(network, x, stem), x, **({} if reduced else {"INFERENCE_PRECISION_HINT": "f32"}))
+
+
+def openvino_int8(network, x, stem, calibration):
+    """Quantised after training by NNCF, with its defaults, on a batch of `calibration` images."""
+    path = Path(f"{stem}.int8.{zlib.crc32(calibration.numpy()):08x}.xml")
+    if not path.exists():
+        import nncf
+        import openvino as ov
+
+        model, images = ov.Core().read_model(_onnx(network, x, stem)), calibration.numpy()[:, None]
+        quantised = nncf.quantize(model, nncf.Dataset(list(images)), subset_size=len(images))
+        ov.save_model(quantised, path, compress_to_fp16=False)
+    return _openvino(path, x)
 
 
 def onnx_runtime(network, x, stem, reduced):
