@@ -122,9 +122,9 @@ def test_group_norm(shape, groups, affine, after, team):
     check(nn.Sequential(norm, after), (batch, groups * size, height, width), team)
 
 
-@pytest.mark.parametrize("norm", [nn.GroupNorm(3, 18), nn.InstanceNorm2d(18, affine=True)], ids=str)
-def test_group_norm_of_large_images_far_from_zero(norm):
-    check_training(norm, torch.randn(3, 18, 67, 50) + 50 * torch.arange(3).view(3, 1, 1, 1))
+def test_group_norm_of_large_images_far_from_zero():
+    for norm in nn.GroupNorm(3, 18), nn.InstanceNorm2d(18, affine=True):
+        check_training(norm, torch.randn(3, 18, 67, 50) + 50 * torch.arange(3).view(3, 1, 1, 1))
 
 
 def test_instance_norm_with_running_statistics_is_pytorchs():

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from types import SimpleNamespace
 from typing import NamedTuple
 
 import numpy as np
@@ -25,14 +26,12 @@ from convolva.kernels.operations.reduction import reduce_parts
 
 
 class _Terms(NamedTuple):
-    """For each channel of one image. The last two are the backward pass's: dx = g * scale + x * slope + offset."""
+    """For each channel of one image."""
 
     scale: Pointer
     shift: Pointer
     mean: Pointer
     inverse_deviation: Pointer
-    slope: Pointer
-    offset: Pointer
 
 
 @dataclass(frozen=True)
@@ -77,9 +76,8 @@ class _GroupsArg(NamedTuple):
 
     def strips(self, first: Value) -> Iterator[Strip]:
         """Of the group that starts at this channel."""
-        return (
-            first.e.strip(start, first + self.size) for start in first.e.range(first, first + self.size, first.e.lanes)
-        )
+        e, stop = first.e, first + self.size
+        return (e.strip(start, stop) for start in e.range(first, stop, e.lanes))
 
     def means(
         self, sums: SumsArg, first: Value, of: Callable[[Strip, Value, Value], tuple[Value, Value]]
@@ -121,7 +119,7 @@ def use_group_moments(
         inverse = 1.0 / (e.max(square - mean * mean, 0.0) + eps.to(F64)).sqrt()
         for c in groups.strips(first):
             scale = weight[c].to(F64) * inverse
-            for pointer, value in zip(terms, (scale, bias[c].to(F64) - mean * scale, mean, inverse), strict=False):
+            for pointer, value in zip(terms, (scale, bias[c].to(F64) - mean * scale, mean, inverse), strict=True):
                 pointer[c] = value.to(F32)
 
 
@@ -160,30 +158,44 @@ def sum_image_gradients(e: Emitter, activation: Activation, *, groups: _GroupsAr
     sums.add_up(groups.channels, both)
 
 
+class _FromSums(NamedTuple):
+    """Each has a value for every channel of every image."""
+
+    weight: Pointer  # that image's share of its gradient
+    bias: Pointer
+    slope: Pointer  # what flows through the statistics: dx = g * scale + x * slope + offset
+    offset: Pointer
+
+    def of_image(self, image: Value, channels: Value) -> _FromSums:
+        return _FromSums(*(rows + image * channels for rows in self))
+
+
 @routine
-def use_group_gradients(e: Emitter, *, groups: _GroupsArg, sums: SumsArg, weight: Pointer, bias: Pointer) -> None:
-    """A task is an image. It also writes its share of the gradients of the `weight` and `bias`, as a row of each."""
-    terms, area = groups.terms_of(e.task), groups.area.to(F32)
+def use_group_gradients(e: Emitter, *, groups: _GroupsArg, sums: SumsArg, out: _FromSums) -> None:
+    """A task is an image."""
+    terms, out, area = groups.terms_of(e.task), out.of_image(e.task, groups.channels), groups.area.to(F32)
 
     def scaled(c: Strip, plain: Value, centred: Value) -> tuple[Value, Value]:
-        (weight + e.task * groups.channels)[c] = centred.to(F32) * terms.inverse_deviation[c] * area
-        (bias + e.task * groups.channels)[c] = plain.to(F32) * area
+        out.weight[c], out.bias[c] = centred.to(F32) * terms.inverse_deviation[c] * area, plain.to(F32) * area
         return plain * terms.scale[c].to(F64), centred * terms.scale[c].to(F64)
 
     for first in e.range(0, groups.channels, groups.size):
         plain, centred = (mean.to(F32) for mean in groups.means(sums, first, scaled))
         slope = -centred * terms.inverse_deviation[first] * terms.inverse_deviation[first]
         for c in groups.strips(first):
-            terms.slope[c], terms.offset[c] = slope, -plain - terms.mean[first] * slope
+            out.slope[c], out.offset[c] = slope, -plain - terms.mean[first] * slope
 
 
 @routine
-def differentiate_groups(e: Emitter, activation: Activation, *, groups: _GroupsArg, dy: Matrix, dx: Matrix) -> None:
-    terms = groups.terms_of(e.task // groups.pieces)
+def differentiate_groups(
+    e: Emitter, activation: Activation, *, groups: _GroupsArg, dy: Matrix, found: _FromSums, dx: Matrix
+) -> None:
+    image = e.task // groups.pieces
+    terms, found = groups.terms_of(image), found.of_image(image, groups.channels)
     for row in groups.rows(e.task):
         for c in e.strips(groups.channels):
             g = dy.row(row)[c] * activation.slope(groups.normalised(terms, row, c))
-            dx.row(row)[c] = g * terms.scale[c] + (groups.x.row(row)[c] * terms.slope[c] + terms.offset[c])
+            dx.row(row)[c] = g * terms.scale[c] + (groups.x.row(row)[c] * found.slope[c] + found.offset[c])
 
 
 def backward(
@@ -192,10 +204,10 @@ def backward(
     """`dx` may be `dy`."""
     x, sums = groups.x, groups.new_sums()
     require_shape(x.shape, dy, dx)
-    weight, bias = new_buffer(x.batch * x.channels), new_buffer(x.batch * x.channels)
+    found = SimpleNamespace(**{name: new_buffer(x.batch * x.channels) for name in _FromSums._fields})
     s.add(sum_image_gradients(activation), sums.rows.pieces, backwards=True, groups=groups, dy=dy, sums=sums)
-    s.add(use_group_gradients(), x.batch, groups=groups, sums=sums, weight=weight, bias=bias)
-    s.add(differentiate_groups(activation), sums.rows.pieces, groups=groups, dy=dy, dx=dx)
-    for shares, target in ((weight, dw), (bias, db)):
+    s.add(use_group_gradients(), x.batch, groups=groups, sums=sums, out=found)
+    s.add(differentiate_groups(activation), sums.rows.pieces, groups=groups, dy=dy, found=found, dx=dx)
+    for shares, target in ((found.weight, dw), (found.bias, db)):
         if target:
             reduce_parts(s, shares, x.batch, 1, np.arange(x.channels), target)
