@@ -16,31 +16,28 @@ class _Reading:
     taken: float | None = None  # seconds that others have had of our processors, from any origin
     free: int = _UNLIMITED
 
+    def next(self) -> _Reading:
+        """Linux counts the time of processes that were made `nice` apart. They give way, so it is left out."""
+        import psutil
+
+        try:
+            process, times, now = psutil.Process(), psutil.cpu_times(percpu=True), time.monotonic()
+            ours = set(process.cpu_affinity() if hasattr(process, "cpu_affinity") else range(len(times)))
+        except (OSError, psutil.Error):  # a sandbox that hides /proc
+            return _Reading(time.monotonic())
+        taken = sum(each.user + each.system for i, each in enumerate(times) if i in ours) - time.process_time()
+        busy = 0 if self.taken is None else round((taken - self.taken) / (now - self.when))
+        return _Reading(now, taken, len(ours) - busy if busy > 0 else _UNLIMITED)
+
 
 _last = _Reading(time.monotonic())
+if "torch" in sys.modules:  # beside which psutil costs nothing to import, and the first answer comes a period sooner
+    _last = _last.next()
 
 
 def free_processors() -> int:
     """Any number, while others take less than half of one."""
     global _last
-    if (now := time.monotonic()) - (last := _last).when >= _PERIOD:
-        processors, taken = _accounts()
-        busy = 0 if taken is None or last.taken is None else round((taken - last.taken) / (now - last.when))
-        _last = _Reading(now, taken, processors - busy if busy > 0 else _UNLIMITED)
+    if time.monotonic() - (last := _last).when >= _PERIOD:
+        _last = last.next()
     return _last.free
-
-
-def _accounts() -> tuple[int, float | None]:
-    """The logical processors that this process may use, and the seconds for which others have used them.
-
-    Linux counts the time of processes that were made `nice` apart. They give way, so it is left out.
-    """
-    import psutil
-
-    try:
-        process, times = psutil.Process(), psutil.cpu_times(percpu=True)
-        allowed = set(process.cpu_affinity() if hasattr(process, "cpu_affinity") else range(len(times)))
-    except (OSError, psutil.Error):  # a sandbox that hides /proc
-        return 0, None
-    used = sum(each.user + each.system for number, each in enumerate(times) if number in allowed)
-    return len(allowed), used - time.process_time()

@@ -111,8 +111,8 @@ def launch(words: np.ndarray, steps: int, scratch_bytes: int, isa: InstructionSe
     team = openmp.runtime()
     size = _COUNTERS + round_up(scratch_bytes, CACHE_LINE)
     words[:HEADER] = *team.services, address_of(_scratch.reserve(size * threads)), size, steps
+    free = free_processors()
     if threads > 1:
-        free = free_processors()
         team.spin(threads <= free)
         threads = max(min(threads, free), ceil_div(threads, 2))  # a full machine still owes us a share of its time
     team.fork(jit.address(run_steps(team.gnu), isa), address_of(words), threads)
