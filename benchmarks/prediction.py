@@ -16,6 +16,7 @@ from processes import CONVOLVA, TUNED_MALLOC, run
 from convolva.nets import imagenet_classes
 
 PHOTOS = 2000
+PRETRAINED = "mobilenet_v3_large", "resnet18", "convnext_tiny"
 
 
 def start_up(photo, model):
@@ -23,11 +24,12 @@ def start_up(photo, model):
         "import torch, torchvision": (sys.executable, "-c", "import torch, torchvision"),
         "convolva --help": (*CONVOLVA, "--help"),
         "convolva predict MODEL photo": (*CONVOLVA, "predict", model, photo),
-        "convolva predict resnet18 photo": (*CONVOLVA, "predict", "resnet18", photo),
+        **{f"convolva predict {name} photo": (*CONVOLVA, "predict", name, photo) for name in PRETRAINED},
     }
-    rounds = [{name: run(*command).seconds for name, command in commands.items()} for _ in range(3)]
-    for name in commands:
-        print(f"{name:<36} {median(times[name] for times in rounds):6.3f} s", flush=True)
+    rounds = [{name: run(*command).seconds for name, command in commands.items()} for _ in range(5)]
+    seconds = {name: median(times[name] for times in rounds) for name in commands}
+    for name, each in seconds.items():
+        print(f"{name:<44} {each:6.3f} s  {each / seconds['import torch, torchvision']:4.0%}", flush=True)
 
 
 def whole_folder(photos):

@@ -22,8 +22,7 @@ def as_product(function: Any, x: Tensor, **kwargs: Any) -> tuple[Any, tuple[Tens
     """The function, arguments and keywords of a call that does the same."""
     if not (kwargs["training"] and kwargs["p"] and x.ndim == DROPOUTS[function]):
         return function, (x,), kwargs
-    with (
-        no_subclass_functions()
-    ):  # numbers are drawn in the order of memory, and these calls lay it out as PyTorch's do
+    # Numbers are drawn in the order of memory, which these lay out as PyTorch does.
+    with no_subclass_functions():
         ones = torch.ones_like(x) if x.ndim == 2 else x.new_ones(*x.shape[:2], 1, 1)
     return original(Tensor, "mul_" if kwargs["inplace"] else "mul"), (x, function(ones, **kwargs)), {}

@@ -85,7 +85,7 @@ class WeightCache:
 
     def derive(self, wanted: Derivations, names: Sequence[Hashable], addresses: Sequence[int]) -> Derived:
         """`names` stand for the content of the weights at these addresses. Only what is new is derived."""
-        keys = [(item.key, *(names[position] for position in item.weights)) for item in wanted.items]
+        keys: list[Hashable] = [(item.key, *(names[position] for position in item.weights)) for item in wanted.items]
         found = {key: array for key in keys if (array := self._arrays.get(key)) is not None}
         missing = {key: item for key, item in zip(keys, wanted.items, strict=True) if key not in found}
         file = repr((self._fingerprint, *missing)) if self._fingerprint and missing else None
