@@ -13,7 +13,7 @@ from convolva.engine.deferred.memo import Handle, Memo, Returns, Slot, State, Tr
 from convolva.engine.native_call import is_dense
 from convolva.graph.calls import substituted, tensors_in
 from convolva.graph.nodes import Input, Node, Use, Weight
-from convolva.graph.ops import Activate, Add, ChannelSlice, native
+from convolva.graph.ops import Activate, Add, ChannelSlice, Gate, native
 from convolva.graph.recognise import recognise
 from convolva.graph.recorder import Recorder, Unmatched, require
 from convolva.graph.torch_internals import storage_id, tree_leaves, without_memory
@@ -51,11 +51,15 @@ class _Matcher(Recorder):
         return x
 
     def overwrite(self, x: Tensor, new: Tensor) -> Tensor:
-        """Where memory is shared, with a source or among placeholders, only PyTorch can write to it."""
+        """Only PyTorch can write to a source, or to memory of which a view has only a part."""
         known = self._handles[id(x)]
-        require(not known.is_source and not self.slots[known.index].root)
-        require(all(slot.root is not known for slot in self.slots))
-        self.slots[known.index], self.overwrote = Slot(self.use(new)), True
+        require(not known.is_source)
+        root = self.slots[known.index].root or known
+        family = {i: slot for i, slot in enumerate(self.slots) if i == root.index or slot.root is root}
+        require(len({slot.use.node for slot in family.values()}) == 1)
+        for i, slot in family.items():
+            self.slots[i] = Slot(Use(self.use(new).node, slot.use.view), slot.root)
+        self.overwrote = True
         return x
 
 
@@ -132,7 +136,7 @@ def _transition(
 
 def _is_worth_starting(added: Sequence[Node]) -> bool:
     """For a call on sources alone. Arithmetic on vectors is mostly on boxes and scores, whose number keeps changing."""
-    return any(node.shape[2:] != (1, 1) or not isinstance(node.op, Activate | Add) for node in added)
+    return any(node.shape[2:] != (1, 1) or not isinstance(node.op, Activate | Add | Gate) for node in added)
 
 
 def _probed(
