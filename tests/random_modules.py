@@ -18,6 +18,7 @@ import torchvision
 from torch import nn
 from torch.nn import functional
 from torch.nn.modules.module import register_module_forward_hook
+from torch.overrides import TorchFunctionMode
 from torch.utils.checkpoint import checkpoint
 
 from convolva import accelerate
@@ -122,6 +123,40 @@ def max_pool(m, own, x, earlier):
 @step()
 def pad(m, own, x, earlier):
     return functional.conv2d(functional.pad(x, (0, 2, 1, 1)), m.shared.wide)
+
+
+@step()
+def reflect_and_crop(m, own, x, earlier):
+    return functional.pad(functional.pad(x, (1, 0, 0, 1), "reflect"), (0, -1, -1, 0))
+
+
+@step()
+def resize_and_back(m, own, x, earlier):
+    return functional.interpolate(functional.interpolate(x, None, 1.5, "bilinear"), x.shape[2:], None, "bilinear", True)
+
+
+@step()
+def transposed_conv(m, own, x, earlier):
+    return functional.conv_transpose2d(x, m.shared.wide, own.norm.bias, padding=1)
+
+
+@step(2)
+def group_norm(m, own, x, earlier):
+    return own.act(functional.group_norm(x, 2, own.norm.weight, own.norm.bias))
+
+
+@step()
+def drop_channels(m, own, x, earlier):
+    return functional.dropout2d(own.conv(x), 0.3, m.training, inplace=m.config.skips)
+
+
+@step(2)
+def drop_through_a_view(m, own, x, earlier):
+    pooled = functional.adaptive_avg_pool2d(own.conv(x), 1)
+    flat = functional.dropout(pooled.flatten(1), 0.3, m.training, inplace=True)
+    if m.config.skips:
+        m.log.append(pooled)
+    return x * own.dense(flat).view(pooled.shape) + earlier * pooled
 
 
 @step()
@@ -666,6 +701,22 @@ def tampered(name, twins):
     return undo
 
 
+def on_a_kink(m, x, seed):
+    """Whether an input of a ReLU is within rounding of zero, where either slope is a right gradient."""
+    nearest = []
+
+    class Watch(TorchFunctionMode):
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            if function.__name__ in ("relu", "leaky_relu", "hardtanh"):
+                nearest.append(args[0].abs().where(args[0] != 0, 1).min())
+            return function(*args, **(kwargs or {}))
+
+    torch.manual_seed(seed)
+    with torch.no_grad(), Watch():
+        m(x.clone())
+    return min(nearest) < torch.finfo().eps
+
+
 def compare_stock(seed, rounds=3):
     """`compare`, with enough calls before each change for the Python to be skipped."""
     rng, twins = random.Random(seed), (stock(seed), stock(seed))
@@ -676,7 +727,9 @@ def compare_stock(seed, rounds=3):
     def check(calls):
         for _ in range(calls):
             x = torch.randn(2, CHANNELS, 5, 6).contiguous(memory_format=layout)
-            found = disagreement(fast, twins, x, mode, rng.randrange(1000))
+            found = disagreement(fast, twins, x, mode, draw := rng.randrange(1000))
+            if found and all(on_a_kink(m, x, draw) for m in twins):  # both, since a call may move their statistics
+                found = [line for line in found if not line.startswith("gradient of")]
             assert not found, f"seed {seed} ({mode}), {name} of {names}: {found[:2]}"
 
     with patch.object(shortcuts, "_PERIOD", 1):
