@@ -195,5 +195,7 @@ class ForwardPass:
             scale, shift = affine.scale, affine.shift
             self.watch.norm(s, x, affine)
         pointwise.apply(s, formula := Formula(x, scale, shift, addend=addend, activation=layer.activation), y)
+        if addend and layer.activation.slope_shows_in_output and layer.output not in self.images:
+            formula = replace(formula, addend=None, result=y)  # which the next layer keeps anyway
         gain = self._gain(s, layer, source, scale) if layer.core or affine else None
         return Saved(layer, formula=formula, affine=affine, gain=gain)

@@ -28,6 +28,7 @@ class FormulaParts(NamedTuple):
     affine: bool
     gated: bool
     adds: bool
+    shown: bool
 
 
 @dataclass(frozen=True)
@@ -38,14 +39,16 @@ class Formula:
     gate: Image | None = None  # a scale for each channel of each image
     addend: Image | None = None
     activation: Activation = IDENTITY
+    result: Image | None = None  # only for a gradient: y, in which the activation's slope shows
 
     def __post_init__(self) -> None:
-        require_shape(self.x.shape, self.addend)
+        require_shape(self.x.shape, self.addend, self.result)
         require_shape((self.x.batch, 1, 1, self.x.channels), self.gate)
 
     @property
     def parts(self) -> FormulaParts:
-        return FormulaParts(self.activation, self.scale is not None, self.gate is not None, self.addend is not None)
+        parts = self.scale, self.gate, self.addend, self.result
+        return FormulaParts(self.activation, *(part is not None for part in parts))
 
 
 class _FormulaArg(NamedTuple):
@@ -54,6 +57,7 @@ class _FormulaArg(NamedTuple):
     shift: Pointer
     gate: Matrix
     addend: Matrix
+    result: Matrix
 
     def total(self, parts: FormulaParts, row: Value, image: Value, c: Strip) -> Value:
         """What the activation is applied to."""
@@ -63,6 +67,9 @@ class _FormulaArg(NamedTuple):
         if parts.gated:
             value = value * self.gate.row(image)[c]
         return value + self.addend.row(row)[c] if parts.adds else value
+
+    def slope(self, parts: FormulaParts, row: Value, c: Strip) -> Value:
+        return parts.activation.slope(self.result.row(row)[c] if parts.shown else self.total(parts, row, row, c))
 
 
 @routine
@@ -174,13 +181,13 @@ def differentiate(
     channels: Value,
 ) -> None:
     def terms(row: Value, c: Strip) -> tuple[Value, Value]:
-        gradient = dy.row(row)[c] * parts.activation.slope(operands.total(parts, row, row, c))
+        gradient = dy.row(row)[c] * operands.slope(parts, row, c)
         x = operands.x.row(row)[c]
         if stores:
             out.row(row)[c] = gradient
         return gradient, x - centre[c] if parts.affine else x
 
-    sums.add_up(channels, terms, [dy, operands.x, operands.addend] if parts.adds else [dy, operands.x])
+    sums.add_up(channels, terms, [dy, operands.x, *[operands.addend] * parts.adds, *[operands.result] * parts.shown])
 
 
 def gradient_sums(
@@ -213,7 +220,7 @@ def mix(
     first, count = rows.piece(e.task)
     for row in e.range(first, first + count):
         for c in e.strips(channels):
-            gradient = dy.row(row)[c] * parts.activation.slope(operands.total(parts, row, row, c))
+            gradient = dy.row(row)[c] * operands.slope(parts, row, c)
             dx.row(row)[c] = gradient * operands.scale[c] + (operands.x.row(row)[c] * slope[c] + offset[c])
 
 
