@@ -1,10 +1,8 @@
-"""Images of other types than float32, and bands of their rows, against PyTorch in float64 and between guard pages."""
+"""Images of other types than float32, against PyTorch in float64 and between guard pages."""
 
 import numpy as np
 import pytest
 import torch
-from hypothesis import assume, given, settings
-from hypothesis import strategies as st
 from kernel_checks import BACKWARD, FORWARD, error, force_method, most_reduced
 from torch.nn import functional
 
@@ -186,46 +184,3 @@ def test_a_max_pools_gradient_finds_maxima_that_were_rounded():
     dx = run(lambda s, *images: pooling.maximum_gradient(s, *images, *axes), [x, y, dy], x.shape, HALF)
     leaf = exact(x.astype(HALF)).requires_grad_()
     assert torch.equal(exact(dx), torch.autograd.grad(functional.max_pool2d(leaf, 2), leaf, exact(dy))[0])
-
-
-@settings(max_examples=30)
-@given(
-    size=st.sampled_from([1, 3, 5]),
-    stride=st.integers(1, 2),
-    padding=st.integers(0, 2),
-    dilation=st.sampled_from([1, 1, 2]),
-    groups=st.sampled_from([1, 1, 17]),
-    tiling=st.sampled_from([None, Tiling(4, 3)]),
-    band=st.integers(1, 5),
-    dtype=st.sampled_from([SINGLE, HALF]),
-)
-def test_a_convolution_in_bands_of_rows_is_the_whole(
-    monkeypatch, size, stride, padding, dilation, groups, tiling, band, dtype
-):
-    assume(tiling is None or dilation == 1)
-    layer, x = Layer(17, 17, size, stride, padding, dilation, groups, tiling), noise((2, 11, 9, 17), dtype)
-
-    def in_bands(s, x, y):
-        for n in range(y.batch):
-            for first in range(0, y.height, band):
-                count = min(band, y.height - first)
-                window, rows = layer.window.for_rows(x.height, first, count)
-                source = x.some_images(n, 1).some_rows(rows.start, len(rows))
-                target, epilogue = y.some_images(n, 1).some_rows(first, count), Epilogue(constant(layer.bias))
-                layer.on_kernels(monkeypatch, "float32", window).forward(s, source, target, epilogue)
-
-    check(in_bands, [x], layer.in_torch(exact(x)), dtype)
-
-
-def test_rows_of_some_channels_are_those_of_the_wider_image():
-    x = noise((1, 6, 3, 8), HALF)
-    y = run(
-        lambda s, x, y: pointwise.apply(s, Formula(x.some_channels(2, 5).some_rows(1, 4)), y), [x], (1, 4, 3, 5), HALF
-    )
-    np.testing.assert_array_equal(y, x[:, 1:5, :, 2:7])
-
-
-@pytest.mark.parametrize(("batch", "first", "count"), [(2, 0, 2), (1, 3, 2), (1, -1, 2)])
-def test_rows_that_are_not_a_band_of_one_image_are_refused(batch, first, count):
-    with pytest.raises(ValueError, match="cannot take"):
-        Image.new(3, 4, 4, 4).some_images(1, batch).some_rows(first, count)

@@ -52,14 +52,6 @@ class Window:
         sizes, befores, afters, (rows, columns) = zip(*kept, strict=True)
         return replace(self, size=sizes, before=befores, after=afters), rows, columns
 
-    def for_rows(self, height: int, first: int, count: int) -> tuple[Window, range]:
-        """The window that makes `count` rows of the output from `first` on, and the rows of the input that it needs."""
-        start = first * self.stride[0] - self.before[0]
-        stop = start + (count - 1) * self.stride[0] + self.reach[0]
-        top = min(max(start, 0), height - 1)  # rows that see only padding are still given one to step over
-        rows = range(top, max(min(stop, height), top + 1))
-        return replace(self, before=(top - start, self.before[1]), after=(stop - rows.stop, self.after[1])), rows
-
     def reversed(self) -> Window:
         """The window of the data gradient, when the stride is 1."""
         before, after = ((self.reach[0] - 1 - y, self.reach[1] - 1 - x) for y, x in (self.before, self.after))
@@ -117,12 +109,6 @@ class Image:
 
     def some_images(self, first: int, count: int) -> Image:
         return replace(self, data=self.data + first * self.area * self.pitch, batch=count)
-
-    def some_rows(self, first: int, count: int) -> Image:
-        """A band of one image. Those of a batch would not be evenly spaced pixels, which every kernel counts on."""
-        if self.batch != 1 or not 0 <= first <= self.height - count:
-            raise ValueError(f"cannot take {count} rows from row {first} of {self.shape}")
-        return replace(self, data=self.data + first * self.width * self.pitch, height=count)
 
 
 def require_shape(shape: tuple[int, ...], *images: Image | None) -> None:

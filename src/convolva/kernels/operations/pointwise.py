@@ -93,11 +93,8 @@ def evaluate(
 def apply(s: Schedule, formula: Formula, y: Image) -> None:
     require_shape(formula.x.shape, y)
     arguments: dict[str, Any] = {"operands": formula, "y": y, "channels": y.channels, "area": y.area}
-    if (
-        (rows := s.pieces_just_written(formula.x))
-        and formula.addend is None
-        and y.data.buffer not in s.steps[-1].buffers
-    ):
+    rows = None if formula.addend else s.pieces_just_written(formula.x)
+    if rows and y.data.buffer not in s.steps[-1].buffers:  # which that step's other tasks may still be reading
         return s.add_to_last(evaluate(formula.parts), rows=rows, **arguments)
     rows = s.streaming_partition(y.pixels, y.pixel_bytes)
     s.add(evaluate(formula.parts), rows.pieces, rows=rows, **arguments)

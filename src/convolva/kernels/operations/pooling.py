@@ -195,12 +195,8 @@ def _reduce(
 
 
 def pool(s: Schedule, x: Image, y: Image, down: Ranges, across: Ranges, maximum: bool) -> None:
-    if (
-        not maximum
-        and y.pixels == 1 < s.threads
-        and x.area > x.channels
-        and (rows := int(down.stops[0] - down.starts[0])) >= s.threads
-    ):
+    rows = int(down.stops[0] - down.starts[0])
+    if not maximum and y.pixels == 1 < s.threads <= rows and x.area > x.channels:
         # The layers on either side share out such an image by its rows, so each thread first adds up its own.
         edges = down.starts[0] + np.arange(s.threads + 1) * rows // s.threads
         parts = Image.new(1, s.threads, 1, x.channels)
