@@ -5,7 +5,6 @@ import torch
 import torchvision
 from huggingface_hub import hf_hub_download
 from safetensors.torch import load_file
-from unet import UNet
 
 from convolva import nets
 from convolva.data.files import find_images
@@ -26,7 +25,7 @@ def define(name):
     if name == "lenet" or "," in name:
         return nets.create(name, classes=10, channels=1, size=28)
     if name.startswith("unet"):
-        return UNet(**dict.fromkeys(name.split("-")[1:], True))
+        return nets.UNet(10, **dict.fromkeys(name.split("-")[1:], True))
     if name.startswith("timm:"):
         import timm
 

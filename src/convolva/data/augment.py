@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from convolva.data.instances import SPARE, Instances
+from convolva.data.regions import inverse_map
 from convolva.data.resample import resample
 from convolva.data.resize import PADDING
 from convolva.errors import InputError
@@ -124,12 +125,10 @@ class Warp:
 
     def images(self, pixels: np.ndarray) -> np.ndarray:
         """Change a uint8 batch, n x height x width x 1 or 3."""
-        backward = np.linalg.inv(self.matrices[:, :, :2])
-        backward = np.concatenate([backward, -backward @ self.matrices[:, :, 2:]], axis=2)
         colours = self.colours
         if pixels.shape[3] == 1:
             colours = np.stack([colours[:, :1, :3].sum(2), colours[:, :1, 3]], axis=2)
-        changed = resample(pixels, backward, colours, self.out_size, self.fill)
+        changed = resample(pixels, inverse_map(self.matrices), colours, self.out_size, self.fill)
         for index in np.flatnonzero(self.holes[:, 2] > self.holes[:, 0]):
             x0, y0, x1, y1 = self.holes[index]
             changed[index, y0:y1, x0:x1] = PADDING

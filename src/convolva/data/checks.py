@@ -16,11 +16,13 @@ IMBALANCE = 5  # the commonest class over the rarest
 
 
 def class_counts(dataset: Dataset, samples: Sequence[Sample]) -> dict[str, int]:
-    """How many images, boxes or labelled points each name has."""
+    """How many images, objects or labelled points each name has."""
     if dataset.kind == "points":
         counts = Counter(point.name for sample in samples for point in sample.subject.points)
     else:
         counts = Counter(name for sample in samples for name in sample.classes)
+    if dataset.kind == "pixels":  # whatever is not labelled is background
+        counts = Counter(name for sample in samples for name in {dataset.names[0], *sample.classes})
     return {name: counts[name] for name in dataset.names}
 
 
@@ -44,7 +46,9 @@ def check_duplicates(samples: Sequence[Sample], duplicates: np.ndarray) -> Itera
 def check_classes(dataset: Dataset, training: Sequence[Sample]) -> Iterator[Finding]:
     """Classes that are rare, that training never sees, or that are one name typed two ways."""
     counts = class_counts(dataset, training)
-    noun = {"labels": "training image", "boxes": "training box", "points": "training point"}[dataset.kind]
+    noun = "training " + {"boxes": "box", "points": "point", "masks": "object"}.get(dataset.kind, "image")
+    if dataset.kind == "pixels":
+        del counts[dataset.names[0]]
     if unseen := [name for name, count in counts.items() if not count]:
         yield Finding("imbalance", f"there is no {noun} of {', '.join(unseen)}, which therefore cannot be learnt")
     seen = sorted((count, name) for name, count in counts.items() if count)

@@ -41,7 +41,7 @@ def for_training(resize: Resize) -> Resize:
     """What decodes the images of a run with this resize. Only one that the release began has `upper_byte_from`."""
     if resize.upper_byte_from is None:
         return resize
-    return _Released(resize.height, resize.width, resize.fit, resize.channels, resize.levels)
+    return _Released(resize.height, resize.width, resize.fit, resize.channels, resize.levels, tiling=resize.tiling)
 
 
 @dataclass(frozen=True, slots=True)

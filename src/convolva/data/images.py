@@ -29,6 +29,8 @@ __all__ = [
     "page_of",
     "read_header",
     "read_image",
+    "read_values",
+    "upright",
 ]
 
 _WORTH_A_KERNEL = range(40_000, 30_000_000)  # pixels: fewer do not repay the call, and more not the copy
@@ -78,6 +80,22 @@ def read_image(source: ImageSource, page: int = 0) -> np.ndarray:
     """
     decoded = decode_image(page_of(source, page))
     return np.array(decoded.resized(decoded.header.width, decoded.header.height).convert("RGB"))
+
+
+def read_values(source: ImageSource) -> np.ndarray:
+    """The upright image with the values that its file has, of any depth: height x width x 1 or 3."""
+    with open_image(_with_all_bits(source)) as stored:
+        pixels = stored.read()
+        values = pixels.values if isinstance(pixels, Raster) else np.atleast_3d(np.asarray(to_viewable(pixels)))
+        return upright(values, stored.header)
+
+
+def upright(values: np.ndarray, header: Header) -> np.ndarray:
+    """An array of an image as it is stored, turned as its EXIF orientation says."""
+    values = values.swapaxes(0, 1) if header.sideways else values
+    return values[
+        :: -1 if header.orientation in (3, 4, 7, 8) else 1, :: -1 if header.orientation in (2, 3, 6, 7) else 1
+    ]
 
 
 def page_of(source: ImageSource, page: int) -> ImageSource:

@@ -10,8 +10,15 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
+from convolva.data.regions import Region
+
 Split = Literal["train", "val", "test"]
-LabelKind = Literal["labels", "boxes", "points"]
+LabelKind = Literal["labels", "boxes", "points", "pixels", "masks"]  # the last two: of each pixel, and of each object
+Encoding = Literal["grey", "palette", "colour"]  # of a mask's values. A colour is the number 0xRRGGBB.
+
+OUTLINED: tuple[LabelKind, ...] = ("pixels", "masks")
+BACKGROUND = "background"  # the first of the names of pixels, unless the user calls it otherwise
+VOID = ""  # the class of an ignored region that may be of any class
 
 
 class Box(NamedTuple):
@@ -37,25 +44,58 @@ class Keypoint:
     visible: bool = True
 
 
+class Patch(NamedTuple):
+    """Pixels that were painted, and where they lie."""
+
+    region: Region
+    frame: np.ndarray  # the points (x, y) that its (0, 0), (1, 0) and (0, 1) are at
+
+    @property
+    def matrix(self) -> np.ndarray:
+        return np.column_stack([*(self.frame[1:] - self.frame[0]), self.frame[0]]).round(9)
+
+
 @dataclass(frozen=True, slots=True, eq=False)
 class Mask:
-    """The pixels of one object, as the polygons around its parts. Each is an array of vertices (x, y)."""
+    """The pixels of one object: polygons around its parts, each an array of vertices (x, y), and painted patches.
 
-    polygons: tuple[np.ndarray, ...]
+    That of a line has neither.
+    """
+
+    polygons: tuple[np.ndarray, ...] = ()
+    patches: tuple[Patch, ...] = ()
 
     @classmethod
     def of(cls, polygons: Iterable[Sequence[float]]) -> Mask:
         """From lists `x, y, x, y, ...`, as COCO and YOLO write them. A last x without its y is no vertex."""
         return cls(tuple(np.array(flat[: len(flat) // 2 * 2], np.float64).reshape(-1, 2) for flat in polygons))
 
+    @classmethod
+    def covering(cls, region: Region) -> Mask:
+        return cls(patches=(Patch(region, np.eye(3, 2, -1)),))
+
+    @classmethod
+    def filling(cls, box: Box) -> Mask:
+        return cls.of([[box.x0, box.y0, box.x1, box.y0, box.x1, box.y1, box.x0, box.y1]])
+
     @property
     def box(self) -> Box:
-        vertices = np.concatenate(self.polygons)
+        corners = (np.reshape(one.region.box, (2, 2)) @ one.matrix[:, :2].T + one.frame[0] for one in self.patches)
+        vertices = np.concatenate([*self.polygons, *corners])
         return Box(*vertices.min(0).tolist(), *vertices.max(0).tolist())
 
     def moved(self, move: Callable[[np.ndarray], np.ndarray]) -> Mask:
         """After an affine map of vertices. It is not clipped, so it may overhang the image."""
-        return Mask(tuple(map(move, self.polygons)))
+        return Mask(tuple(map(move, self.polygons)), tuple(Patch(one.region, move(one.frame)) for one in self.patches))
+
+    def region(self, width: int, height: int) -> Region:
+        """Its pixels in an image of this size."""
+        patches = [one.region.warped(one.matrix, width, height) for one in self.patches]
+        return Region.union([Region.of_polygons(self.polygons, width, height), *patches] if self.polygons else patches)
+
+    def to_bytes(self) -> bytes:
+        """Equal for masks that were drawn alike."""
+        return b"".join(array.tobytes() for array in (*self.polygons, *(one.region.runs for one in self.patches)))
 
 
 @dataclass(frozen=True, slots=True)
@@ -68,6 +108,11 @@ class Instance:
     mask: Mask | None = field(default=None, compare=False)
     ignore: bool = False  # a crowd or a `difficult` object: neither trained on nor scored
     secondary: bool = False  # it was given keypoints, and so was a larger object in its image
+
+    @property
+    def outlined(self) -> bool:
+        """Whether it is known which pixels are its own."""
+        return bool(self.mask and (self.mask.patches or any(len(one) > 2 for one in self.mask.polygons)))
 
 
 def largest(instances: Iterable[Instance]) -> Instance | None:
@@ -143,6 +188,23 @@ class Inventory:
 
 
 @dataclass(frozen=True, slots=True)
+class Legend:
+    """What the values of masks were taken to mean. A model keeps it, to read and to write masks in the same way."""
+
+    encoding: Encoding = "grey"
+    values: Mapping[str, int] = field(default_factory=dict)  # of each class, the background first
+    colours: Mapping[str, int] = field(default_factory=dict)  # of each class, in a palette
+    void: tuple[int, ...] = ()
+    objects: bool = False  # whether masks tell the objects apart
+
+    def names_by(self, encoding: Encoding) -> dict[int, str]:
+        """The class of each value, in masks of this encoding."""
+        same = (encoding == "colour") == (self.encoding == "colour")
+        codes = self.values if same else self.colours if encoding == "colour" else {}
+        return {value: name for name, value in codes.items()}
+
+
+@dataclass(frozen=True, slots=True)
 class Dataset:
     """Labelled images, as one reader found them."""
 
@@ -154,6 +216,7 @@ class Dataset:
     mirror: tuple[int, ...] = ()  # for each keypoint, the one that it becomes in a mirror
     findings: tuple[Finding, ...] = ()
     files: Inventory = Inventory()
+    legend: Legend | None = None  # where its labels are mask images
 
     @property
     def doubts(self) -> list[str]:

@@ -1,9 +1,9 @@
-"""The one resize, shared by training and prediction. It stretches or pads, and never crops."""
+"""The one resize, shared by training and prediction. It stretches, pads or tiles, and never crops."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any, Literal
 
 import numpy as np
@@ -15,6 +15,9 @@ from convolva.data.levels import Exposures
 from convolva.data.pixels import Levels
 
 PADDING = 114  # the grey around a letterboxed image
+TILE_GRID = 32  # tiles start at multiples of it
+
+Fit = Literal["stretch", "letterbox", "tiles"]
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,6 +33,16 @@ class Placement:
     top: int
     inner_width: int
     inner_height: int
+
+    @classmethod
+    def unchanged(cls, width: int, height: int) -> Placement:
+        """For coordinates that are the original's already."""
+        return cls(width, height, 0, 0, width, height)
+
+    @property
+    def matrix(self) -> np.ndarray:
+        """`to_network` as an affine map, 2 x 3."""
+        return np.column_stack([np.diag(self._scale), (self.left, self.top)])
 
     def to_network(self, coordinates: ArrayLike) -> np.ndarray:
         """Map points or boxes (x, y pairs along the last axis) from the original to the input."""
@@ -55,19 +68,39 @@ class Placement:
 
 
 @dataclass(frozen=True, slots=True)
+class Tiling:
+    """The scale at which a model has learned to see things, and how far tiles at that scale overlap."""
+
+    scale: float  # pixels of the input for each of the original
+    overlap: int  # pixels of the input
+
+
+@dataclass(frozen=True, slots=True)
 class Resize:
     """How any image becomes a network's input.
 
     >>> pixels, placement = Resize(224, 224, "letterbox").load("photo.jpg")
+
+    With the fit `tiles`, the input is one tile (see `tiles.py`), and `load` gives a letterboxed overview.
     """
 
     height: int
     width: int
-    fit: Literal["stretch", "letterbox"] = "stretch"
+    fit: Fit = "stretch"
     channels: int = 3  # or 1
     levels: Levels | None = None  # for 16-bit and float images; without it, each is mapped by its own values
     exposures: Exposures | None = None  # of the images that `levels` were found from
     upper_byte_from: int | None = None  # 16-bit colour that reaches this value is cut to 8 bits, not mapped
+    tiling: Tiling | None = None  # with another fit than `tiles`, it is only for `--tile`
+
+    @property
+    def tiled(self) -> bool:
+        return self.fit == "tiles"
+
+    @property
+    def mode(self) -> str:
+        """Pillow's."""
+        return "L" if self.channels == 1 else "RGB"
 
     @property
     def shape(self) -> tuple[int, int, int]:
@@ -93,8 +126,7 @@ class Resize:
 
     def pad(self, image: Image.Image, placement: Placement) -> np.ndarray:
         """The input, from an image that already has the placement's inner size."""
-        mode = "L" if self.channels == 1 else "RGB"
-        inner = np.asarray(image if image.mode == mode else image.convert(mode))
+        inner = np.asarray(image if image.mode == self.mode else image.convert(self.mode))
         pixels = np.full(self.shape, PADDING, np.uint8)
         rows = slice(placement.top, placement.top + placement.inner_height)
         pixels[rows, placement.left : placement.left + placement.inner_width] = np.atleast_3d(inner)
@@ -109,6 +141,31 @@ class Resize:
         left, top = (self.width - inner_width) // 2, (self.height - inner_height) // 2
         return Placement(width, height, left, top, inner_width, inner_height)
 
+    def scaled(self, width: int, height: int) -> Placement:
+        """An upright image of this size at the scale of its tiles."""
+        assert self.tiling
+        return Placement(
+            width, height, 0, 0, *(max(1, int(side * self.tiling.scale + 0.5)) for side in (width, height))
+        )
+
+    def tile_step(self, side: int) -> int:
+        """Between tiles of this side. It is whole cells of the coarsest map, so neighbours see the same cells."""
+        assert self.tiling
+        return max((side - self.tiling.overlap) // TILE_GRID, 1) * TILE_GRID
+
+    def with_tile(self, side: int) -> Resize:
+        """In tiles of about this side in pixels of the original, or with 0 whole.
+
+        A model that has not kept its scale sees each tile as it would a whole image.
+        """
+        if not side:
+            return replace(self, fit="letterbox") if self.tiled else self
+        longer = max(self.height, self.width)
+        tiling = self.tiling or Tiling(longer / side, longer // 4)
+        inner = max(round(side * tiling.scale / TILE_GRID), 2) * TILE_GRID
+        tiling = replace(tiling, overlap=min(tiling.overlap, inner // 2))
+        return replace(self, height=inner, width=inner, fit="tiles", tiling=tiling)
+
     def to_json(self) -> dict[str, Any]:
         return asdict(self)
 
@@ -121,6 +178,15 @@ class Resize:
         method = "with Pillow's Image.resize and BILINEAR, which antialiases"
         if self.fit == "stretch":
             steps.append(f"Resize its 8-bit pixels to width {self.width} and height {self.height} {method}.")
+        elif self.tiled and self.tiling:
+            scale, step = self.tiling.scale, [self.tile_step(side) for side in (self.width, self.height)]
+            steps += [
+                f"Resize its 8-bit pixels to w = int(width * {scale} + 0.5) and h = int(height * {scale} + 0.5) {method}.",
+                f"Cut it into tiles of width {self.width} and height {self.height}, filled with {PADDING} beyond the "
+                f"image. Their left edges are range(0, last, {step[0]}) and last, where last = max(0, {TILE_GRID} * "
+                f"ceil((w - {self.width}) / {TILE_GRID})). Their top edges are range(0, last, {step[1]}) and last, "
+                f"where last = max(0, {TILE_GRID} * ceil((h - {self.height}) / {TILE_GRID})).",
+            ]
         else:
             steps += [
                 f"With s = min({self.width} / width, {self.height} / height), resize its 8-bit pixels to "
@@ -128,7 +194,7 @@ class Resize:
                 f"Paste it at (({self.width} - w) // 2, ({self.height} - h) // 2) on a canvas of width {self.width} "
                 f"and height {self.height}, filled with {PADDING}.",
             ]
-        steps.append(f"Convert it to Pillow's mode {'L' if self.channels == 1 else 'RGB'}.")
+        steps.append(f"Convert it to Pillow's mode {self.mode}.")
         steps.append(
             "For a JPEG: before all this, call Image.draft(None, twice the size that it is resized to), and pass the "
             "box that it returns to Image.resize. Without that, large JPEGs differ by about a grey level."

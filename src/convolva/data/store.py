@@ -14,6 +14,7 @@ from convolva.data.miniatures import miniature, miniatures_for
 from convolva.data.ranges import ValueRange
 from convolva.data.records import Finding, Sample
 from convolva.data.resize import Placement, Resize
+from convolva.data.scenes import Scenes
 from convolva.data.shared_levels import check_levels
 from convolva.data.spill import MEMORY_LIMIT, SpillingArray
 from convolva.errors import InputError
@@ -38,6 +39,7 @@ class Store:
     _pixels: SpillingArray
     _rows: np.ndarray
     _miniatures: SpillingArray
+    scenes: Scenes | None = None  # with a tiled resize, whose pixels above are only overviews
 
     def __len__(self) -> int:
         return len(self.samples)
@@ -48,6 +50,10 @@ class Store:
     def take(self, indices: Sequence[int] | np.ndarray) -> np.ndarray:
         """A new uint8 array, images x height x width x channels."""
         return self._pixels.take(self._rows[np.asarray(indices, np.intp)])
+
+    def inputs(self, indices: Sequence[int] | np.ndarray) -> np.ndarray:
+        """What a network is given of each image: all of it, or one of its tiles."""
+        return self.scenes.middles(indices) if self.scenes else self.take(indices)
 
     def miniatures(self, indices: np.ndarray) -> np.ndarray:
         """Small grey squares, whatever the network's size. Only images that came from files have one."""
@@ -114,7 +120,8 @@ def decode(
     sources = tuple(sample.image for sample in kept)
     fingerprints = Fingerprints(sources, thumbnails[readable], sizes, coarseness[readable], resize)
     lost = tuple(compress(samples, ~readable))
-    return Store(resize, kept, placements, fingerprints, findings, lost, pixels, np.flatnonzero(readable), miniatures)
+    rows, scenes = np.flatnonzero(readable), Scenes(resize, sources, sizes.tolist()) if resize.tiled else None
+    return Store(resize, kept, placements, fingerprints, findings, lost, pixels, rows, miniatures, scenes)
 
 
 def _remarks(name: str, decoded: Decoded) -> Iterator[Finding]:

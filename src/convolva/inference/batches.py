@@ -50,4 +50,4 @@ def decoded(
     for maps in batches:
         batch = list(islice(remaining, len(maps[0])))
         names, placements = [store.samples[index].name for index in batch], [store.placements[index] for index in batch]
-        yield Predictions(decoder, names, decoder.outputs(np, maps), placements)
+        yield decoder.predictions(names, maps, placements)

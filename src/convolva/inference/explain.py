@@ -14,11 +14,14 @@ from PIL import Image
 
 from convolva.errors import InputError
 from convolva.host.threads import torch_threads
+from convolva.inference.tiles import over_tiles
+from convolva.tasks.dense.stitching import stitched
 
 if TYPE_CHECKING:
     from torch import nn
 
     from convolva.data.resize import Placement
+    from convolva.data.tiles import Scene
     from convolva.inference.backend import Forward
     from convolva.tasks.decoder import Decoder
     from convolva.tasks.network import TaskNetwork
@@ -65,6 +68,11 @@ class Explainer:
             for level in self._maps(pixels, threads)
         ]
         return np.rint(255 * np.nan_to_num(np.array(levels).max(0)).clip(0, 1)).astype(np.uint8)
+
+    def stitched(self, scene: Scene, threads: int | None = None) -> np.ndarray:
+        """The heatmap of an image that is seen in tiles, at their scale."""
+        tiles = (heatmaps[:1] for heatmaps in over_tiles(scene, self.heatmaps, 1, threads))
+        return np.concatenate([np.rint(strip[0]).astype(np.uint8) for strip in stitched(scene.layout, tiles)])
 
 
 def overlay(image: Image.Image, heatmap: np.ndarray, placement: Placement) -> Image.Image:

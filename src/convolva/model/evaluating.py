@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from itertools import compress
 from pathlib import Path
@@ -49,10 +49,16 @@ class Subject:
 
 
 def gather_evidence(
-    subject: Subject, data: str | os.PathLike[str], split: str | None, label_column: str | None, quiet: bool = False
+    subject: Subject,
+    data: str | os.PathLike[str],
+    split: str | None,
+    label_column: str | None,
+    quiet: bool = False,
+    ignore: Sequence[str] = (),
 ) -> Evidence:
     config = subject.decoder.config
-    dataset = read_dataset(data, tasks.named(config.task).labels, label_column, config.names)
+    kind = tasks.named(config.task).labels
+    dataset = read_dataset(data, kind, label_column, config.names, (*config.ignore, *ignore), config.legend)
     dataset = tasks.choose(dataset, config.task).scorer.prepare(dataset)
     run, seen, stored = folder.read_history(subject.path) if subject.path else (None, None, None)
     repeated = _stored_split(dataset, subject, split, stored)

@@ -93,7 +93,7 @@ def export(network: TaskNetwork, decoder: Decoder[Any], path: Path, familiarity:
     proto = program.model_proto
     difference = _check(proto.SerializeToString(), pipeline, images)
     del proto.graph.output[len(names) :]  # the raw maps were there for the check
-    _describe(proto, decoder.config, pipeline.meanings)
+    _describe(proto, decoder.config, pipeline.meanings, decoder.steps())
     write_together({path: proto.SerializeToString()})
     return difference
 
@@ -146,7 +146,7 @@ def _patterns(config: Config) -> np.ndarray:
     return images
 
 
-def _describe(proto: onnx.ModelProto, config: Config, meanings: Mapping[str, str]) -> None:
+def _describe(proto: onnx.ModelProto, config: Config, meanings: Mapping[str, str], steps: Sequence[str]) -> None:
     """Everything that it takes to use the file, and nothing of the computer that made it."""
     graph = proto.graph
     for part in [graph, *graph.node, *graph.input, *graph.output, *graph.value_info, *graph.initializer]:
@@ -160,6 +160,7 @@ def _describe(proto: onnx.ModelProto, config: Config, meanings: Mapping[str, str
         "thresholds": config.thresholds,
         "resize": config.resize.describe(),
         "outputs": meanings,
+        **({"steps": steps} if steps else {}),
         "coordinates": _TO_ORIGINAL,
         "settings": config.settings,
         "pretrained": config.pretrained,

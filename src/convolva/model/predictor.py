@@ -5,7 +5,7 @@ from __future__ import annotations
 import hashlib
 import os
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
@@ -19,6 +19,7 @@ from PIL import Image
 from convolva import nets, tasks
 from convolva.data.images import page_of, read_image
 from convolva.data.sources import MAX_PIXELS, ImageSource, Page, UnreadableImage
+from convolva.data.tiles import Scene
 from convolva.errors import InputError
 from convolva.host.atomic import writable
 from convolva.inference.backend import Backend, Forward
@@ -26,15 +27,18 @@ from convolva.inference.batches import batch_size, decoded, in_batches
 from convolva.inference.devices import choose_backend
 from convolva.inference.explain import Explainer, overlay
 from convolva.inference.familiarity import Familiarity
+from convolva.inference.tiles import predict_tiles
 from convolva.model import folder
 from convolva.model.inputs import named_images
 from convolva.tasks.config import Config
 from convolva.tasks.decoder import Predictions, Result
+from convolva.tasks.options import ignored
 from convolva.tasks.thresholds import Threshold
 
 if TYPE_CHECKING:
     from torch import nn
 
+    from convolva.data.records import Sample
     from convolva.data.resize import Placement
     from convolva.data.store import Store
     from convolva.inference.scoring import Scored
@@ -42,6 +46,9 @@ if TYPE_CHECKING:
     from convolva.tasks.drawing import Marker
     from convolva.tasks.evaluation import Evaluation
     from convolva.tasks.network import TaskNetwork
+
+SMALLEST_TILE, LARGEST_TILE = 32, 4096  # pixels a side
+_JUDGED_TILES = 3  # each way
 
 
 @dataclass(frozen=True)
@@ -55,6 +62,9 @@ class Failure(Result):
 
     def rows(self) -> list[dict[str, str | float]]:
         return [{"error": self.error}]
+
+    def counts(self) -> dict[str, int]:
+        return {}
 
     def mark(self, pen: Marker) -> None:
         raise InputError(f"{self.image}: {self.error}")
@@ -75,13 +85,16 @@ def load(
     precision: str = "fast",
     device: str = "cpu",
     weights: str | os.PathLike[str] | None = None,
+    tile: int | None = None,
 ) -> Model:
     """Open a folder that `train` wrote, or a pretrained network by its name.
 
         convolva.load("resnet18").predict("cat.jpg")[0].label
 
-    `weights` is a file to use for a pretrained network, in place of a download.
+    `weights` is a file to use for a pretrained network, in place of a download. For `tile`, see `Model.in_tiles`.
     """
+    if tile is not None:
+        return load(model, precision=precision, device=device, weights=weights).in_tiles(tile)
     backend, path = choose_backend(device, precision), Path(model).expanduser()
     if path.is_dir() or not isinstance(model, str):
         if weights:
@@ -125,6 +138,7 @@ class Model:
         self._key = _digest(repr((identity, config.task, config.network, config.names, config.settings)).encode())
         self._forward: Forward | None = None
         self._lock = threading.Lock()
+        self._as_trained = self  # which has the input that `familiarity` was fitted to
 
     @classmethod
     def from_weights(cls, config: Config, weights: bytes, backend: Backend, path: Path) -> Model:
@@ -164,6 +178,22 @@ class Model:
         """`module`, made anew."""
         return self._build().eval()
 
+    def in_tiles(self, side: int) -> Model:
+        """This model, seeing images in tiles of about `side` pixels of the original, or with 0 each image whole.
+
+        Tiles are at the scale that it was trained at, so their size changes its memory and time more than its answers.
+        """
+        if not self.decoder.can_tile:
+            raise InputError(f"--tile does not apply to the task {self.config.task}, which answers for a whole image.")
+        if not isinstance(side, int) or (side and side < SMALLEST_TILE):
+            raise InputError(f"--tile must be {SMALLEST_TILE} pixels or more, or 0 for whole images, not {side!r}.")
+        trained = self._as_trained
+        if max((resize := trained.config.resize.with_tile(side)).shape) > LARGEST_TILE:
+            raise InputError(f"--tile {side} would be over {LARGEST_TILE:,} pixels at this model's scale. Give less.")
+        model = Model(replace(self.config, resize=resize), self._build, self.identity, self.backend, self.path)
+        model.familiarity, model._as_trained = self.familiarity, trained
+        return trained if resize == trained.config.resize else model
+
     def predict(self, images: ImageSource | Iterable[ImageSource], threshold: Threshold = None) -> list[Any]:
         """A typed result for each image, in order: a `Failure` for one that cannot be read.
 
@@ -182,7 +212,7 @@ class Model:
         """`stream`, for images that have their names, with folders and stacks already taken apart."""
         self.decoder.at(threshold)  # which refuses a wrong one before any image is read
         self.warm_up()
-        work, size = partial(self.answer, threshold=threshold), batch_size(self.config, self.backend)
+        work, size = partial(self.answer, threshold=threshold), self._images_at_once
         return (result for results in in_batches(work, images, size) for result in results)
 
     def answer(
@@ -193,6 +223,8 @@ class Model:
         max_pixels: int = MAX_PIXELS,
     ) -> list[Result]:
         """`predict`, for one batch of named images, on the caller's thread."""
+        if self.config.resize.tiled:
+            return [self._tiled_result(name, source, threads, threshold, max_pixels) for name, source in batch]
         loaded = [self._load(name, source, max_pixels) for name, source in batch]
         readable = [one for one in loaded if isinstance(one, _Loaded)]
         results = iter(self._results(readable, threads, threshold) if readable else [])
@@ -207,6 +239,10 @@ class Model:
     def explain(self, image: ImageSource, threads: int | None = None, page: int = 0) -> Image.Image:
         """The upright image under a heatmap, brightest where the answer comes from."""
         image = page_of(image, page)
+        if self.config.resize.tiled:
+            scene = Scene.of(self.config.resize, image)
+            heatmap = self.explainer.stitched(scene, threads)
+            return overlay(Image.fromarray(read_image(image)), heatmap, scene.layout.placement)
         pixels, placement = self.config.resize.load(image)
         return overlay(Image.fromarray(read_image(image)), self.explainer.heatmaps(pixels[None], threads)[0], placement)
 
@@ -228,6 +264,8 @@ class Model:
                 f"{self.title} has none. A pretrained name and a model of release 0.1.0 lack it. "
                 "Train a model, or leave out --unfamiliar."
             )
+        if unfamiliar and self._as_trained is not self:
+            raise InputError("--unfamiliar holds only for the input that the model was trained on. Leave out the tile.")
         path = writable(path, ".onnx")
         from convolva.model.export import export
 
@@ -264,16 +302,18 @@ class Model:
         report: str | os.PathLike[str] | None = None,
         label_column: str | None = None,
         threshold: Threshold = None,
+        ignore: int | str | Sequence[int | str] | None = None,
     ) -> Evaluation:
         """Score labelled images: the named split, else the test split, else the validation split, else all.
 
         `report` is an HTML file to write. On the training data, the split `val` is the one that training validated on.
+        `ignore` adds values of masks, or classes, to those that training ignored.
         """
         from convolva.model.evaluating import gather_evidence
         from convolva.report.verdict import judged
 
         page = writable(report, ".html", ".htm") if report else None
-        evidence = gather_evidence(self.subject(threshold), data, split, label_column)
+        evidence = gather_evidence(self.subject(threshold), data, split, label_column, ignore=ignored(ignore))
         if page:
             from convolva.report.page import write_report
 
@@ -303,16 +343,58 @@ class Model:
                 flags.extend(unfamiliar)
                 yield raw
 
-        scored = Scored.of(config, store, indices, decoded(config, store, indices, maps()), split)
+        def one_by_one() -> Iterator[Predictions]:
+            def work(some: list[Sample], threads: int | None) -> tuple[Predictions, bool | None]:
+                return self._tiled(some[0].name, Scene.of(config.resize, some[0].image), threads, threshold)
+
+            for predictions, unfamiliar in in_batches(work, store.samples_at(indices), 1):
+                flags.append(unfamiliar)
+                yield predictions
+
+        batches = one_by_one() if config.resize.tiled else decoded(config, store, indices, maps())
+        scored = Scored.of(config, store, indices, batches, split)
         count = flags.count(True)
         return scored.noting(f"Images that are unfamiliar, unlike the training images: {count:,}.") if count else scored
 
     def _run(self, pixels: np.ndarray, threads: int | None) -> tuple[list[np.ndarray], list[bool | None]]:
         """The raw maps, and whether each image is unfamiliar."""
         *maps, features = self.warm_up()(pixels, threads)
-        if not self.familiarity:
+        if not self.familiarity or self.config.shape != self._as_trained.config.shape:
             return maps, [None] * len(pixels)
         return maps, self.familiarity.outputs(np, pixels, features)["unfamiliar"].tolist()
+
+    @property
+    def _images_at_once(self) -> int:
+        return 1 if self.config.resize.tiled else batch_size(self.config, self.backend)
+
+    def _tiled(
+        self, name: str, scene: Scene, threads: int | None, threshold: Threshold
+    ) -> tuple[Predictions, bool | None]:
+        """An image is unfamiliar if most of its tiles are."""
+        flags: list[bool | None] = []
+
+        def forward(pixels: np.ndarray, threads: int | None) -> list[np.ndarray]:
+            maps, unfamiliar = self._run(pixels, threads)
+            flags.extend(unfamiliar)
+            return maps
+
+        size = batch_size(self.config, self.backend)
+        predictions = predict_tiles(self.decoder.at(threshold), name, scene, forward, size, threads)
+        if self.familiarity and None in flags:  # tiles of the user's size cannot tell, so a few of its own do
+            trained = self._as_trained
+            _, flags = trained._run(scene.samples(trained.config.shape[1:], _JUDGED_TILES), threads)
+        return predictions, None if None in flags else 2 * flags.count(True) > len(flags)
+
+    def _tiled_result(
+        self, name: str, source: ImageSource, threads: int | None, threshold: Threshold, max_pixels: int
+    ) -> Result:
+        page = source.number if isinstance(source, Page) else None
+        try:
+            scene = Scene.of(self.config.resize, source, max_pixels)
+        except UnreadableImage as error:
+            return Failure(name, error.reason, page=page)
+        predictions, unfamiliar = self._tiled(name, scene, threads, threshold)
+        return replace(predictions.result(0), page=page, rescaled=scene.rescaled, unfamiliar=unfamiliar)
 
     def _load(self, name: str, source: ImageSource, max_pixels: int) -> _Loaded | Failure:
         page, resize = source.number if isinstance(source, Page) else None, self.config.resize
@@ -324,8 +406,7 @@ class Model:
 
     def _results(self, images: list[_Loaded], threads: int | None, threshold: Threshold) -> list[Result]:
         maps, flags = self._run(np.stack([one.pixels for one in images]), threads)
-        arrays = self.decoder.outputs(np, maps)
-        predictions = Predictions(self.decoder, [one.name for one in images], arrays, [one.placement for one in images])
+        predictions = self.decoder.predictions([one.name for one in images], maps, [one.placement for one in images])
         return [
             replace(result, page=one.page, rescaled=one.rescaled, unfamiliar=unfamiliar)
             for one, result, unfamiliar in zip(images, predictions.results(threshold), flags, strict=True)

@@ -31,6 +31,7 @@ if TYPE_CHECKING:
     from convolva.nets.factory import create, outline
     from convolva.nets.initialisation import initialise
     from convolva.nets.network import FeatureMap, Network
+    from convolva.nets.unet import UNet
 
 __all__ = [
     "NAMES",
@@ -48,6 +49,7 @@ __all__ = [
     "Separable",
     "SqueezeExcite",
     "StochasticDepth",
+    "UNet",
     "VGGBlock",
     "Weights",
     "create",
@@ -64,6 +66,7 @@ _MODULES = {
     "initialise": "initialisation",
     "FeatureMap": "network",
     "Network": "network",
+    "UNet": "unet",
 }
 
 

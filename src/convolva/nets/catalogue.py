@@ -25,6 +25,7 @@ class Description:
     channels: int = 3
     size: int = 224
     classes: int | None = 1000  # a line of layers gives its own
+    whole: str | None = None  # the function for what a summary shows, where the backbone is only a part of that
 
 
 _HALVES = (0.5, 0.5, 0.5)
@@ -83,6 +84,7 @@ _NETWORKS = {
     "mobilenet_v2": _built_in("mobilenet.mobilenet_v2"),
     "mobilenet_v3_large": _built_in("mobilenet.mobilenet_v3_large"),
     "convnext_tiny": _built_in("convnext.convnext", depths=(3, 3, 9, 3), width=96, drop_rate=0.1),
+    "unet": Description("built-in", "unet.unet", size=256, classes=2, whole="unet.whole"),
 }
 
 NAMES = tuple(_NETWORKS)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from dataclasses import replace
 from importlib import import_module
 from os import PathLike
 from types import ModuleType
@@ -110,7 +111,7 @@ def as_defined(network: str, shape: Shape) -> nn.Module:
     """What a summary describes: timm's own module, a line with nothing added, or a built-in. It holds no weights."""
     description = describe(network)
     if description.kind == "built-in":
-        return _empty(description, shape, None)
+        return _empty(replace(description, definition=description.whole or description.definition), shape, None)
     if description.kind == "line":
         with torch.device("meta"):
             return as_written(description.definition, shape)

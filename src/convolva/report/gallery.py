@@ -50,7 +50,9 @@ class Gallery:
         return [self._answered(row) for row in self.typical]
 
     def explained(self, explainer: Explainer) -> list[Figure]:
-        figures = []
+        figures: list[Figure] = []
+        if self._store.scenes:  # a heatmap of each whole image would cost a prediction, on PyTorch's slower kernels
+            return figures
         for row, index in zip(self.typical, self._scored.indices[self.typical], strict=True):
             (heatmap,) = explainer.heatmaps(self._store.take([index]))  # one by one: large inputs fill memory
             image = overlay(self._image(index), heatmap, self._store.placements[index])
@@ -67,7 +69,7 @@ class Gallery:
 
     def _answered(self, row: int, text: str | None = None) -> Figure:
         sketch, result = self.plain(row), self._scored.result(row)
-        sketch.labels = self._samples[row]
+        sketch.labels, sketch.masks = self._samples[row], self._scored.batches[0].decoder.has_masks
         result.mark(sketch)
         return Figure(sketch, result.image, text or self._about(row, result.describe()))
 

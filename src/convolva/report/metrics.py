@@ -37,6 +37,15 @@ _METRICS = {
     "class_accuracy": Metric("class accuracy", "Objects that it finds and names rightly.", _PERCENT),
     "mAP50-95": Metric("mAP50-95", "Average precision, over IoU thresholds from 0.5 to 0.95."),
     "mAP50": Metric("mAP50", "Average precision, at an IoU of 0.5."),
+    "threat_score": Metric(
+        "threat score", "Objects found rightly, over those and the missed and the false, at IoU 0.5."
+    ),
+    "mIoU": Metric(
+        "mIoU", "The overlap of a class's pixels with its labelled ones, over their union: the classes' mean."
+    ),
+    "IoU": Metric("IoU"),
+    "dice": Metric("Dice", "Twice that overlap, over the sum of the two areas."),
+    "pixel_accuracy": Metric("pixel accuracy", "Pixels with the right class, the background included.", _PERCENT),
     "found": Metric("found", "Objects that it reports at its threshold.", share=False),
     "labelled": Metric("labelled", "Objects in the labels.", share=False),
     "count_error": Metric("count error", "By how many objects an image's count is off.", "{:.2f}", False),

@@ -11,12 +11,16 @@ from typing import TYPE_CHECKING
 import numpy as np
 from PIL import Image
 
-from convolva.tasks.drawing import SURE, Colour, Palette, nth_colour
+from convolva.data.outlines import regions_of
+from convolva.data.regions import Region
+from convolva.tasks.drawing import SURE, Colour, Palette, draw_outline, nth_colour
 
 if TYPE_CHECKING:
     from convolva.data.records import Sample
 
 _TINY = 96  # pixels a side, up to which JPEG's blocks would show
+_OVERLAY = 960  # pixels, of the longer side
+_LABEL = (255, 255, 255)
 _CLOSEST = 0.25  # the smallest share of an image that a close-up shows
 
 
@@ -43,12 +47,37 @@ class Sketch:
     labels: Sample | None = None
     boxes: list[Mark] = field(default_factory=list)
     dots: dict[str, Mark] = field(default_factory=dict)
+    outlines: list[tuple[Region, Colour, bool]] = field(default_factory=list)  # and whether each is filled
+    amounts: Mapping[str, str] | None = None
+    masks: bool = False  # the labels are shown by their outlines
 
     def caption(self, text: str) -> None:
         """A page has room for it under the image."""
 
-    def box(self, box: Sequence[float], label: str, score: float) -> None:
+    def box(self, box: Sequence[float], label: str, score: float, named: bool = True) -> None:
         self.boxes.append(Mark(label, score, box, css(self.palette[label])))
+
+    def outline(self, region: Region, label: str, filled: bool = False) -> None:
+        self.outlines.append((region, self.palette[label] if filled else self.palette.of_object(label), filled))
+
+    def tally(self, amounts: Mapping[str, str]) -> None:
+        self.amounts = amounts
+
+    @property
+    def overlay(self) -> str | None:
+        """The outlines, as a data URI. Thousands of paths would make a page slow, and pixels do not."""
+        labels = self.labels.objects if self.labels and self.masks else ()
+        shown = [(region, _LABEL, False) for region in regions_of(labels, self.width, self.height)] + self.outlines
+        if not shown:
+            return None
+        size = [max(round(side * _OVERLAY / max(self.width, self.height)), 1) for side in (self.width, self.height)]
+        image, matrix = (
+            Image.new("RGBA", (size[0], size[1])),
+            np.eye(2, 3) * [[size[0] / self.width], [size[1] / self.height]],
+        )
+        for region, colour, filled in shown:
+            draw_outline(image, region.warped(matrix, *size), (*colour, 255), 3 if colour is _LABEL else 2, filled)
+        return data_uri(image)
 
     def points(self, points: Mapping[str, Sequence[float]], scores: Mapping[str, float]) -> None:
         for index, (name, point) in enumerate(points.items()):
@@ -59,12 +88,14 @@ class Sketch:
         """The boxes of the labels."""
         return [
             Mark(f"{one.label} (not scored)" if one.ignore else one.label, 1, one.box, css(self.palette[one.label]))
-            for one in (self.labels.instances if self.labels and not self.dots else ())
+            for one in (self.labels.instances if self.labels and not (self.dots or self.masks) else ())
             if one.box
         ]
 
     @property
     def legend(self) -> dict[str, str]:
+        if self.amounts:
+            return {f"{name}: {amount}": css(self.palette[name]) for name, amount in self.amounts.items()}
         return {mark.name: mark.colour for mark in [*self.dots.values(), *reversed(self.boxes), *self.labelled]}
 
     @property

@@ -9,6 +9,7 @@ import struct
 from PIL import Image
 
 from convolva.data.deep_colour import CODESTREAM
+from convolva.data.resize import Resize
 from convolva.data.sources import Stored, opened
 
 SHOWN = 1280  # pixels a side, of the image on the page
@@ -16,6 +17,7 @@ SHOWN = 1280  # pixels a side, of the image on the page
 # Bytes at the peak, with a margin over what was measured. A pixel's are for each format's costliest kind of image.
 _PIXEL = 12
 _COSTLY_PIXEL = {"WEBP": 18, "AVIF": 24, "HEIF": 18, "JPEG2000": 28}
+_TILED_PIXEL = 12  # at the tiles' scale, for the pixels of objects where those fill a sixth of an image
 _CANVAS = 4  # for each pixel of an animation, whose frames are drawn over each other
 _COPIES_IF_DEEP = 4  # of its samples, which become floats if alpha is premultiplied
 _COEFFICIENT = 2  # for each sample of a JPEG with several scans, which are all kept until the last
@@ -24,6 +26,14 @@ _CODE_BLOCK, _TILE = 700, 4000  # for OpenJPEG's records of each, in each channe
 
 _SCAN, _CODING_STYLE = 0xDA, 0x52  # the markers SOS of JPEG, and COD of JPEG 2000
 _MARKER = re.compile(rb"\xff([^\0\x01\x4f\xd0-\xd9\xff])(..)", re.DOTALL)  # of those that have a length
+
+
+def bytes_to_answer(content: bytes, stored: Stored, resize: Resize) -> float:
+    """With tiles, an image is kept at their scale, and its answer grows with it."""
+    if not resize.tiled:
+        return bytes_to_decode(content, stored, max(resize.shape[:2]))
+    size = resize.scaled(stored.header.width, stored.header.height).inner_size
+    return bytes_to_decode(content, stored, max(size)) + _TILED_PIXEL * math.prod(size)
 
 
 def bytes_to_decode(content: bytes, stored: Stored, side: int) -> float:

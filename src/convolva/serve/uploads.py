@@ -6,10 +6,11 @@ from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice
 from typing import Any
 
+from convolva.data.resize import Resize
 from convolva.data.sources import Header, ImageSource, UnreadableImage, open_image, pages_of
 from convolva.model.predictor import Failure, Model
 from convolva.serve.limits import Limits
-from convolva.serve.memory import bytes_to_decode
+from convolva.serve.memory import bytes_to_answer
 from convolva.tasks.decoder import Result
 from convolva.tasks.thresholds import Threshold
 
@@ -28,7 +29,7 @@ def answer_uploads(
     def images() -> Iterator[tuple[str, ImageSource]]:
         for name, content in files:
             try:
-                sources = _images_within(content, limits, max(model.config.resize.shape[:2]))
+                sources = _images_within(content, limits, model.config.resize)
             except UnreadableImage as error:
                 outcomes.append(Failure(name, error.reason))
             else:
@@ -48,14 +49,14 @@ def body_of(results: Sequence[Result]) -> dict[str, Any]:
     return first if results[0].page is None else {**first, "pages": [result.json() for result in results]}
 
 
-def _images_within(content: bytes, limits: Limits, side: int) -> Sequence[ImageSource]:
+def _images_within(content: bytes, limits: Limits, resize: Resize) -> Sequence[ImageSource]:
     """The image, or the pages of a stack. Raises `UnreadableImage` if they are over the limits."""
     images: Sequence[ImageSource] = pages_of(content, limits.pages) or [content]
     pixels = 0
     for image in images:
         try:
             with open_image(image, limits.pixels) as stored:
-                header, needed = stored.header, bytes_to_decode(content, stored, side)
+                header, needed = stored.header, bytes_to_answer(content, stored, resize)
         except UnreadableImage:
             if len(images) == 1:
                 raise

@@ -60,9 +60,12 @@ TASKS = {
         Task("detect", "object detection", "boxes"),
         Task("localize", "object localization", "boxes"),
         Task("landmarks", "keypoint detection", "points"),
+        Task("semantic", "semantic segmentation", "pixels"),
+        Task("segment", "instance segmentation", "masks"),
     )
 }
 ON_DOUBTS = "If the folders really are the classes, train with --task classify."
+_WORDS = dict.fromkeys(("pixels", "masks"), "masks or polygons")
 TASK_HELP = ", ".join(f"{task.name} ({task.title})" for task in TASKS.values()) + "."
 
 
@@ -84,11 +87,12 @@ def choose(dataset: Dataset, name: str | None = None) -> Task:
     possible = [task for task in TASKS.values() if task.labels == dataset.kind]
     if name is None:
         return possible[0]
-    if any(sample.boxed for sample in dataset.samples):  # as keypoint sets have, beside their points
+    if dataset.kind == "points" and any(sample.boxed for sample in dataset.samples):
         possible += [task for task in TASKS.values() if task.labels == "boxes" and task not in possible]
     if (task := named(name)) not in possible:
+        held, needed = (_WORDS.get(kind, kind) for kind in (dataset.kind, task.labels))
         raise InputError(
-            f"{dataset.source} holds {dataset.kind}, and the task {name} needs {task.labels}. "
+            f"{dataset.source} holds {held}, and the task {name} needs {needed}. "
             f"These labels suit: {', '.join(task.name for task in possible)}."
         )
     return task

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from convolva import nets
+from convolva.data.resize import Resize
 from convolva.tasks.options import Options
 from convolva.tasks.recipe import Recipe
 
@@ -22,6 +23,7 @@ class Choices:
     enlargement: float = 1.0  # of the input's sides
     large: bool = False  # the large backbone, in place of the task's small one
     deepest: bool = True  # its last stage suits the images as it is
+    kept: Resize | None = None  # of the model that the run goes on from, whose tiles and scale stay
 
 
 @dataclass(frozen=True)

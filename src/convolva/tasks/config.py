@@ -10,6 +10,7 @@ from typing import Annotated, Any, Generic, TypeVar
 import msgspec
 import numpy as np
 
+from convolva.data.records import Legend
 from convolva.data.resize import Resize
 from convolva.errors import InputError
 from convolva.tasks.calibration import UNCHANGED, Calibration
@@ -33,6 +34,8 @@ class Config:
     pretrained: Mapping[str, str] | None = None  # the `source` and `licence` of the weights that training began with
     calibration: Calibration = UNCHANGED  # a slope and an offset on the logit of each score
     thresholds: Mapping[str, float] = field(default_factory=dict)  # of the classes that have their own
+    legend: Legend | None = None  # what the values of the training masks meant
+    ignore: tuple[str, ...] = ()  # the values and classes that training was told to ignore, and so evaluation does
 
     @property
     def shape(self) -> tuple[int, int, int]:
@@ -76,6 +79,9 @@ class Config:
             raise ValueError("`mean`, `std` and `calibration` need finite numbers")
         if (levels := config.resize.levels) and not 0 < levels[1] - levels[0] < np.inf:
             raise ValueError("`resize.levels` needs a lower and a higher number")
+        tiling = config.resize.tiling
+        if (config.resize.tiled and not tiling) or (tiling and not (0 < tiling.scale < np.inf and tiling.overlap >= 0)):
+            raise ValueError("`resize.tiling` needs a scale above 0, and an overlap")
         if not all(0 <= value <= 1 for value in (config.threshold, *config.thresholds.values())):
             raise ValueError("`threshold` and each of `thresholds` is a score from 0 to 1")
         if not config.thresholds.keys() <= set(config.names):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, fields, is_dataclass, replace
 from functools import cached_property
 from types import ModuleType
@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import numpy as np
 
+from convolva.data.resize import Placement
 from convolva.errors import InputError
 from convolva.tasks.calibration import UNCHANGED
 from convolva.tasks.config import Settings, TaskPart
@@ -21,7 +22,7 @@ from convolva.tasks.thresholds import Threshold
 if TYPE_CHECKING:
     from PIL import Image
 
-    from convolva.data.resize import Placement
+    from convolva.data.tiles import Layout
 
 Array = Any  # of NumPy or of PyTorch, whichever the namespace `xp` beside it is
 
@@ -73,8 +74,12 @@ class Result(ABC):
         """The prediction as rows of a table with the decoder's `columns`. Cells that are left out stay empty."""
 
     @abstractmethod
+    def counts(self) -> Mapping[str, int]:
+        """How many of each of the model's names the image has, for `--counts`. Those left out are none."""
+
+    @abstractmethod
     def mark(self, pen: Marker) -> None:
-        """The prediction as a caption, boxes or points."""
+        """The prediction as a caption, boxes, outlines or points."""
 
     def draw(self, image: Image.Image, names: Sequence[str] = ()) -> None:
         """Draw the prediction on the upright original image, which is in RGB. The model's `names` fix the colours."""
@@ -86,6 +91,8 @@ class Decoder(TaskPart[Settings], ABC):
     scores: ClassVar[str] = "scores"  # the decoded array that is calibrated
     gives_logits: ClassVar[bool] = False  # the network's one output is class logits, which Grad-CAM can explain
     has_thresholds: ClassVar[bool] = True  # what scores under its class's is not reported
+    can_tile: ClassVar[bool] = False  # it has `merged`
+    has_masks: ClassVar[bool] = False  # its results are `Masked`
 
     @cached_property
     def thresholds(self) -> np.ndarray:
@@ -125,6 +132,28 @@ class Decoder(TaskPart[Settings], ABC):
         """`decode`, with calibrated scores."""
         return self.calibrated(xp, self.decode(xp, maps))
 
+    def predictions(
+        self, images: Sequence[str], maps: Sequence[np.ndarray], placements: Sequence[Placement]
+    ) -> Predictions:
+        """From the raw maps of a batch of images that were each seen whole."""
+        return Predictions(self, images, self.outputs(np, maps), placements)
+
+    def merged(self, layout: Layout, tiles: Iterable[Mapping[str, np.ndarray]]) -> dict[str, np.ndarray]:
+        """The arrays of one image, in pixels of the original, from what `decode` makes of each of its tiles."""
+        raise NotImplementedError("A decoder that `can_tile` has to merge the tiles.")
+
+    def of_whole_images(
+        self, images: Sequence[str], rows: Sequence[Mapping[str, np.ndarray]], placements: Sequence[Placement]
+    ) -> Predictions:
+        """From each image's uncalibrated arrays, which are in pixels of its original and as long as it needs."""
+        arrays = {name: _stacked([row[name][None] for row in rows]) for name in rows[0]}
+        unchanged = [Placement.unchanged(one.width, one.height) for one in placements]
+        return Predictions(self, images, self.calibrated(np, arrays), unchanged)
+
+    def steps(self) -> list[str]:
+        """How to get from an exported model's outputs to the answer, where those are not the answer yet."""
+        return []
+
     def calibrated(self, xp: ModuleType, arrays: Mapping[str, Array]) -> dict[str, Array]:
         if self.config.calibration == UNCHANGED:
             return dict(arrays)
@@ -160,7 +189,7 @@ class Predictions:
 
     @classmethod
     def joined(cls, batches: Sequence[Predictions]) -> Predictions:
-        arrays = {name: np.concatenate([batch.arrays[name] for batch in batches]) for name in batches[0].arrays}
+        arrays = {name: _stacked([batch.arrays[name] for batch in batches]) for name in batches[0].arrays}
         images, placements = [x for one in batches for x in one.images], [x for one in batches for x in one.placements]
         return cls(batches[0].decoder, images, arrays, placements)
 
@@ -172,3 +201,12 @@ class Predictions:
     def result(self, row: int) -> Result:
         arrays = {name: array[row] for name, array in self.arrays.items()}
         return self.decoder.result(self.images[row], arrays, self.placements[row])
+
+
+def _stacked(batches: Sequence[np.ndarray]) -> np.ndarray:
+    """As one batch. Where images have different numbers of rows, the spare ones are zeros."""
+    if len({batch.shape[1:] for batch in batches}) == 1:
+        return np.concatenate(batches)
+    rows = max(batch.shape[1] for batch in batches)
+    spare = [[(0, 0), (0, rows - batch.shape[1]), *[(0, 0)] * (batch.ndim - 2)] for batch in batches]
+    return np.concatenate(list(map(np.pad, batches, spare)))

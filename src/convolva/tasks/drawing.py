@@ -1,14 +1,17 @@
-"""Captions, boxes and points, drawn so that they read on an image of any size and colour."""
+"""Captions, boxes, outlines and points, drawn so that they read on an image of any size and colour."""
 
 from __future__ import annotations
 
 import colorsys
 import zlib
 from collections.abc import Mapping, Sequence
+from itertools import count
 from typing import Protocol
 
+import numpy as np
 from PIL import Image, ImageDraw
 
+from convolva.data.regions import Region
 from convolva.tasks.fonts import default_font, legible
 
 Colour = tuple[int, ...]
@@ -16,6 +19,7 @@ Colour = tuple[int, ...]
 # Light enough for black text. Neighbours differ most, so the first few suit colour-blind readers too.
 _FIRST = ("ffb000", "4db8ff", "ff6fb5", "52e07c", "b48cff", "fff45c", "ff6b52", "5cf2e6", "d2a679", "c9d1dc")
 _GOLDEN = 0.618034  # steps of this share of the colour wheel keep any run of hues apart
+_TINT = 80  # of 255
 SURE = 0.5  # a point that scores less is drawn hollow
 
 
@@ -24,7 +28,13 @@ class Marker(Protocol):
 
     def caption(self, text: str) -> None: ...
 
-    def box(self, box: Sequence[float], label: str, score: float) -> None: ...
+    def box(self, box: Sequence[float], label: str, score: float, named: bool = True) -> None: ...
+
+    def outline(self, region: Region, label: str, filled: bool = False) -> None:
+        """Of an object, or `filled` of a class."""
+
+    def tally(self, amounts: Mapping[str, str]) -> None:
+        """A legend of how much there is of each class. It comes last."""
 
     def points(self, points: Mapping[str, Sequence[float]], scores: Mapping[str, float]) -> None: ...
 
@@ -34,6 +44,11 @@ class Palette:
 
     def __init__(self, names: Sequence[str] = ()) -> None:
         self._places = {name: place for place, name in enumerate(names)}
+        self._objects = count() if len(names) == 1 else None
+
+    def of_object(self, name: str) -> Colour:
+        """With one class, colours are free to tell neighbours apart."""
+        return nth_colour(next(self._objects) % len(_FIRST)) if self._objects else self[name]
 
     def __getitem__(self, name: str) -> Colour:
         if name not in self._places:  # then its spelling chooses, among the colours that are free
@@ -46,7 +61,7 @@ class Palette:
 class Pen:
     def __init__(self, image: Image.Image, names: Sequence[str] = ()) -> None:
         self._palette = Palette(names)
-        self._canvas = ImageDraw.Draw(image)
+        self._image, self._canvas = image, ImageDraw.Draw(image)
         self._width, self._height = image.size
         self._line = max(1, round(max(image.size) / 400))
         self._size = max(10, round(max(image.size) / 50))
@@ -54,10 +69,19 @@ class Pen:
     def caption(self, text: str) -> None:
         self._tag(text, 0, 0, (255, 255, 255))
 
-    def box(self, box: Sequence[float], label: str, score: float) -> None:
-        colour = self._palette[label]
-        self._canvas.rectangle(tuple(box), outline=colour, width=self._line)
-        self._tag(f"{label} {score:.2f}", box[0], box[1] - self._tag_height, colour)
+    def box(self, box: Sequence[float], label: str, score: float, named: bool = True) -> None:
+        colour, thin = self._palette[label], _line_around(min(box[2] - box[0], box[3] - box[1]), self._line)
+        self._canvas.rectangle(tuple(box), outline=colour, width=self._line if named else thin)
+        if named:
+            self._tag(f"{label} {score:.2f}", box[0], box[1] - self._tag_height, colour)
+
+    def outline(self, region: Region, label: str, filled: bool = False) -> None:
+        colour = self._palette[label] if filled else self._palette.of_object(label)
+        draw_outline(self._image, region, colour, _line_around(region.area**0.5, self._line), filled)
+
+    def tally(self, amounts: Mapping[str, str]) -> None:
+        for row, (label, amount) in enumerate(list(amounts.items())[: self._height // self._tag_height]):
+            self._tag(f"{label}: {amount}", 0, row * self._tag_height, self._palette[label])
 
     def points(self, points: Mapping[str, Sequence[float]], scores: Mapping[str, float]) -> None:
         """Dots, named in a legend at the far side of the image: beside them, the names would hide one another."""
@@ -84,6 +108,22 @@ class Pen:
         self._canvas.rectangle((x, y, x + width, y + self._tag_height), colour)
         baseline = y + default_font(self._size).getbbox("A")[3]  # fonts differ in the room that they leave above it
         self._canvas.text((x + self._line, baseline), text, "black", font, anchor="ls")
+
+
+def _line_around(side: float, widest: int) -> int:
+    """The width of a line that leaves an object of this side in view."""
+    return max(min(widest, round(side / 16)), 1)
+
+
+def draw_outline(image: Image.Image, region: Region, colour: Colour, line: int, filled: bool = False) -> None:
+    """Just inside the region, so that two that touch both show. A `filled` one is tinted too."""
+    inside = bitmap = region.bitmap()
+    for _ in range(line):
+        padded = np.pad(inside, 1)
+        inside = inside & padded[:-2, 1:-1] & padded[2:, 1:-1] & padded[1:-1, :-2] & padded[1:-1, 2:]
+    opacity = np.where(inside, np.uint8(_TINT * filled), bitmap * np.uint8(255))
+    if region:
+        image.paste(colour, region.box, Image.fromarray(opacity))
 
 
 def nth_colour(index: int) -> Colour:

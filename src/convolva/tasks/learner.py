@@ -31,8 +31,8 @@ class Learner(TaskPart[Settings], ABC):
     extras: ClassVar[tuple[str, ...]] = ()  # which of the recipe's dropout, label_smoothing and balance it follows
     renewed: ClassVar[tuple[str, ...]] = ()  # the settings that no weight depends on, which `--from` chooses again
     small_backbone: ClassVar[str]
-    questions: ClassVar[tuple[Question, ...]]  # for trials to decide, in this order
-    trial_images: ClassVar[int]
+    questions: ClassVar[tuple[Question, ...]] = ()  # for trials to decide, in this order
+    trial_images: ClassVar[int] = 0
 
     def __init__(self, config: Config, recipe: Recipe, dataset: Dataset) -> None:
         super().__init__(config)
@@ -67,7 +67,6 @@ class Learner(TaskPart[Settings], ABC):
     def loss(self, maps: Sequence[Tensor], targets: Mapping[str, Tensor]) -> Tensor:
         """The mean loss of a batch. The maps are float32, and the targets are on their device."""
 
-    @abstractmethod
     def trial_rows(
         self,
         outputs: Sequence[np.ndarray],
@@ -75,6 +74,7 @@ class Learner(TaskPart[Settings], ABC):
         generators: Sequence[np.random.Generator],
     ) -> TrialRows:
         """Of a batch, from the outputs of `trial_network`. Each image has a generator."""
+        raise NotImplementedError("A task with `questions` has to say what their trials regress.")
 
     def trial_network(self, network: TaskNetwork) -> nn.Module:
         """The frozen part whose features a trial reads."""
@@ -92,7 +92,10 @@ class Learner(TaskPart[Settings], ABC):
     def crop(
         self, samples: Sequence[Sample], placements: Sequence[Placement], warp: Warp, seed: tuple[int, ...]
     ) -> Warp:
-        """The warp of a training batch. A task may narrow it to the part of each image that matters most."""
+        """The warp of a training batch. A task may narrow it to the part of each image that matters most.
+
+        With tiles it has to, and `placements` are then of the scaled images.
+        """
         return warp
 
     def classified(self, sample: Sample) -> Sequence[Instance]:

@@ -19,6 +19,7 @@ class Candidates:
     scores: np.ndarray
     right: np.ndarray
     labelled: int  # which may be more than are ever reported
+    each: int = 1  # how many cases each stands for, if they are a sample
 
     def at(self, thresholds: np.ndarray) -> dict[str, np.ndarray]:
         hits, alarms = (
@@ -26,7 +27,8 @@ class Candidates:
             for scores in (self.scores[self.right], self.scores[~self.right])
         )
         with np.errstate(invalid="ignore"):
-            return {"precision": hits / (hits + alarms), "recall": hits / self.labelled, "false_alarms": alarms}
+            shares = {"precision": hits / (hits + alarms), "recall": hits / self.labelled}
+        return {**shares, "false_alarms": alarms * self.each}
 
     def threshold_for(self, recall: float, usual: float) -> float | None:
         """The highest that reaches this recall on new images too, on average; or else one that misses least.

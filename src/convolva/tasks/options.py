@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import math
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
 from typing import Any
@@ -18,6 +18,7 @@ from convolva.tasks.thresholds import by_class
 
 LARGEST_SIZE = 4096
 LABEL_COLUMN_HELP = "The column of a table, or the attribute in a labelling tool, that has the classes."
+IGNORE_HELP = "A value or colour of the masks, or a class, that is neither learnt nor scored."
 
 
 @dataclass(frozen=True)
@@ -49,6 +50,7 @@ _NOT_NEGATIVE = _number("at least 0", lambda value: value >= 0)
 _SHARE = _number("at least 0 and under 1", lambda value: 0 <= value < 1)
 _DEGREES = _number("from 0 to 180 degrees", lambda value: 0 <= value <= 180)
 _SPLIT = Values(str, "labelled images, or a fraction under 1", lambda x: _TEXT.allows(x) or _SHARE.allows(x))
+_TEXTS = Values(list[str], "a number, a colour such as #ff0000, or a class", lambda x: all(map(_TEXT.allows, x)))
 _RECALLS = Values(
     list[str],
     "CLASS=R, with R above 0 and at most 1",
@@ -94,6 +96,7 @@ class Options:
         "CLASS=R", "Save the threshold that finds this share of a class.", _RECALLS
     )
     label_column: str | None = _option("NAME", LABEL_COLUMN_HELP, _TEXT)
+    ignore: Sequence[str] | None = _option("VALUE", IGNORE_HELP, _TEXTS)
     group: str | None = _option("RULE", "A CSV column or file-name pattern. Each group stays in one split.", _TEXT)
     augment: bool | None = _option("", "Data augmentation.", _SWITCH)
     flip: bool | None = _option("", "Flip images horizontally at random.", _SWITCH)
@@ -136,6 +139,8 @@ class Options:
             given["from_"] = str(Path(origin).expanduser().resolve())
         if isinstance(recall := given.get("recall"), str | list | tuple):
             given["recall"] = by_class([recall] if isinstance(recall, str) else map(str, recall), "--recall")
+        if "ignore" in given:
+            given["ignore"] = list(ignored(given["ignore"]))
         if "folds" in given and not isinstance(given.get("val", ""), str):
             raise InputError("--folds validates on every image, so --val has no share to draw. Leave one out.")
         for name, value in given.items():
@@ -157,6 +162,12 @@ OPTIONS: Mapping[str, Option] = {each.name: each.metadata["option"] for each in 
 
 def flag(name: str) -> str:
     return "--" + name.rstrip("_").replace("_", "-")
+
+
+def ignored(given: Any) -> tuple[str, ...]:
+    """What `ignore=` is given in Python, one value or several, as the command line would have it."""
+    several = given if isinstance(given, list | tuple | set) else [] if given is None else [given]
+    return tuple(str(_plain(one)).strip() for one in several)
 
 
 def _plain(value: Any) -> Any:

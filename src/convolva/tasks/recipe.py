@@ -10,18 +10,21 @@ from typing import Any, Literal
 import msgspec
 
 from convolva.data.augment import Augmentation
+from convolva.data.resize import Fit, Tiling
 
 Transfer = Literal["head", "partial", "full", "none"]
 
 _STORED_AS = {"freeze_batch_norm": "keep_statistics", "ema": "average"}  # in checkpoints and `training.json`
-_LATER = ("unflipped", "usual_epochs", "head_epochs", "continues")
+_LATER = ("unflipped", "usual_epochs", "head_epochs", "continues", "tiling", "crops")
 
 
 @dataclass(frozen=True, kw_only=True)
 class Recipe:
     model: str
     size: tuple[int, int]  # height, width
-    fit: Literal["stretch", "letterbox"]
+    fit: Fit
+    tiling: Tiling | None = None
+    crops: int = 0  # with tiles, how many an epoch takes of an image of the mean size
     transfer: Transfer
     continues: bool = False  # from a model in which more than a linear probe has learned the user's labels
     frozen: int = 0  # how many of the backbone's first stages `partial` leaves as they are

@@ -65,7 +65,7 @@ class Builder:
 
     def draft(self, recipe: Recipe) -> tuple[Config, TaskNetwork]:
         """Without pretrained weights, the configuration still lacks its normalisation."""
-        if (key := repr((recipe.model, recipe.size, recipe.settings))) not in self._drafts:
+        if (key := repr((recipe.model, recipe.size, recipe.tiling, recipe.settings))) not in self._drafts:
             # Its random weights do not depend on which others were drafted before it.
             torch.default_generator.manual_seed(self._run.seed)
             origin = self._run.start.origin
@@ -76,11 +76,14 @@ class Builder:
         start, statistics = self._run.start, self._statistics
         weights = None if recipe.transfer == "none" else _starting_weights(recipe.model, self._run)
         channels = 1 if statistics.grey and not weights else 3
-        resize = Resize(*recipe.size, recipe.fit, channels, statistics.levels, statistics.exposures)
+        resize = Resize(
+            *recipe.size, recipe.fit, channels, statistics.levels, statistics.exposures, tiling=recipe.tiling
+        )
         if start.format == 1 and start.progress:
             resize = released_resize(resize, self._dataset.samples, pretrained=bool(weights))
         names = self._dataset.names
         config = Config(self._task.name, recipe.model, names, start.resize or resize, (), (), settings=recipe.settings)
+        config = replace(config, legend=self._dataset.legend, ignore=tuple(self._run.options.ignore or ()))
         if weights:
             config = replace(config, mean=weights.mean, std=weights.std, pretrained=weights.provenance)
         return config, self._task.learner.build(config, weights)
@@ -88,17 +91,20 @@ class Builder:
     def _continued(self, recipe: Recipe, origin: Origin) -> tuple[Config, TaskNetwork]:
         """The calibration and the thresholds are not kept: they are fitted again."""
         old, names = origin.config, self._dataset.names
-        resize = replace(old.resize, height=recipe.size[0], width=recipe.size[1])
+        resize = replace(old.resize, height=recipe.size[0], width=recipe.size[1], tiling=recipe.tiling)
         config = Config(old.task, old.network, names, resize, old.mean, old.std, settings=recipe.settings)
         model = Model.from_weights(old, origin.weights, self._run.backend, Path(origin.title))
-        return replace(config, pretrained=old.pretrained), grafted(model, config)
+        ignore = tuple(dict.fromkeys([*old.ignore, *(self._run.options.ignore or ())]))
+        return replace(config, pretrained=old.pretrained, legend=self._dataset.legend, ignore=ignore), grafted(
+            model, config
+        )
 
     def setup(self, recipe: Recipe, images: Prepared) -> Setup:
         """The images are decoded again if the recipe has another size."""
         config, network = self.draft(recipe)
         images = replace(images, store=self.as_seen_by(config, images.store))
         if not config.mean:  # with no pretrained weights to follow, the training images standardise the input
-            mean, std = pixel_moments(images.store.take([index]) for index in spread(images.train, _SAMPLED))
+            mean, std = pixel_moments(images.store.inputs([index]) for index in spread(images.train, _SAMPLED))
             config = replace(config, mean=mean, std=std)
         trained = replace(self._dataset, samples=tuple(images.store.samples_at(images.train)))
         learner = self._task.learner(config, recipe, trained)
@@ -132,9 +138,9 @@ def _starting_weights(network: str, run: TrainingRun) -> nets.Weights:
     if not weights.file:
         return weights
     record, (head, own) = folder.weights_record(weights.file), _glance(weights.file)
-    if head & {"pyramid", "where"}:
+    if head & {"pyramid", "where", "path"}:
         raise InputError(
-            f"{weights.file} holds a whole model that finds boxes or keypoints, and --weights takes a classifier's. "
+            f"{weights.file} holds a whole model that finds boxes, masks or keypoints, and --weights takes a classifier's. "
             f"To go on from that model, give its folder: --from {weights.file.parent if record else 'MODEL'}."
         )
     if own and not record:

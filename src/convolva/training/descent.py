@@ -47,10 +47,10 @@ def descend(
 ) -> Descent:
     """It has to beat the `first` epoch, if a linear probe gave one. The network is left with the weights to keep."""
     images, recipe = setup.images, setup.recipe
-    if len(images.train) < 2 * run.group.size:
+    if (count := len(setup.drawn)) < 2 * run.group.size:
         raise InputError(f"Training needs {2 * run.group.size} images or more, and there are fewer. Add some.")
-    steps = steps_per_epoch(len(images.train), recipe.batch, run.group.size)
-    require_step(setup.network, setup.config, recipe, len(images.train) // (steps * run.group.size), run.backend)
+    steps = steps_per_epoch(count, recipe.batch, run.group.size)
+    require_step(setup.network, _cropped(setup), recipe, count // (steps * run.group.size), run.backend)
     epochs = run.options.epochs if minutes else recipe.epochs
     run.say(describe_training(recipe, epochs, minutes))
     if recipe.head_epochs and not run.start.progress:
@@ -70,7 +70,8 @@ def descend(
     if best is None or not run.group.leads:
         return Descent(history, diverged=diverged)
     features = {}
-    if recipe.transfer == "head" and not setup.learner.window and isinstance(validator.loader, FeatureLoader):
+    whole = not (setup.learner.window or setup.config.resize.tiled)
+    if recipe.transfer == "head" and whole and isinstance(validator.loader, FeatureLoader):
         pooled = chain(cast(FeatureLoader, loader).pooled, validator.loader.pooled)
         features = dict(zip(setup.known.tolist(), pooled, strict=False))
     return Descent(history, history[best], validator.predict(trainer.begin_validating()), diverged, features)
@@ -90,9 +91,8 @@ def _equip(
     """For the whole network on images, or for its later stages on the cached output of the frozen ones."""
     network, backend, learner = setup.network, run.backend, setup.learner
     frozen = setup.recipe.frozen_of(len(network.stages))
-    images, validated = (ImageLoader(setup, indices, backend) for indices in (setup.images.train, setup.validated))
-    early, (height, width) = partial(network.before, frozen), learner.window or setup.config.shape[1:]
-    cropped = replace(setup.config, resize=replace(setup.config.resize, height=height, width=width))
+    images, validated = (ImageLoader(setup, indices, backend) for indices in (setup.drawn, setup.validated))
+    early, cropped, tiled = partial(network.before, frozen), _cropped(setup), setup.config.resize.tiled
     views = _views_to_cache(setup, frozen, epochs, backend)
     forward = backend.forward(early, cropped) if views else None
     room = CACHE_LIMIT // (len(images) * _cached_bytes(forward, cropped, backend)) if forward else 0
@@ -104,8 +104,15 @@ def _equip(
     with run.progress("Running frozen stages", views * len(images) + validates * len(validated)) as advance:
         features = FeatureLoader(images, forward, seeds, advance)
         whole = backend.forward(early, setup.config) if validates and learner.window else forward
-        scored = FeatureLoader(validated, whole, [None], advance) if validates else None
-    return Trainer(network.after(frozen), 0, learner, features, run), features, Validator(setup, backend, scored)
+        scored = FeatureLoader(validated, forward if tiled else whole, [None], advance) if validates else None
+    validator = Validator(setup, backend, scored, whole)
+    return Trainer(network.after(frozen), 0, learner, features, run), features, validator
+
+
+def _cropped(setup: Setup) -> Config:
+    """With the input that a training step has."""
+    height, width = setup.learner.window or setup.config.shape[1:]
+    return replace(setup.config, resize=replace(setup.config.resize, height=height, width=width))
 
 
 def _views_to_cache(setup: Setup, frozen: int, epochs: int | None, backend: Backend) -> int:

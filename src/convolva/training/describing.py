@@ -6,13 +6,15 @@ from collections.abc import Mapping
 from dataclasses import fields
 
 from convolva.data.augment import Augmentation
+from convolva.data.records import counted
 from convolva.tasks.recipe import Recipe
 
 
 def describe_network(recipe: Recipe) -> str:
     height, width = recipe.size
-    fit = {"stretch": "stretched", "letterbox": "padded"}[recipe.fit]
-    return _lines(recipe, {"model": ("network", recipe.model), "size": ("input", f"{fit} to {width}x{height}")})
+    fit = {"stretch": "stretched to", "letterbox": "padded to", "tiles": "tiles of"}[recipe.fit]
+    scale = f", at {recipe.tiling.scale:.0%} of the images' size" if recipe.fit == "tiles" and recipe.tiling else ""
+    return _lines(recipe, {"model": ("network", recipe.model), "size": ("input", f"{fit} {width}x{height}{scale}")})
 
 
 def describe_training(recipe: Recipe, epochs: int | None = None, minutes: float | None = None) -> str:
@@ -32,6 +34,7 @@ def describe_training(recipe: Recipe, epochs: int | None = None, minutes: float 
         return _lines(recipe, rows)
     limits = {"epochs": epochs, "minutes": minutes}
     length = " or ".join(f"{n:g} {unit[:-1] if n == 1 else unit}" for unit, n in limits.items() if n)
+    length += f" of about {counted(recipe.crops, 'crop')} an image" * bool(recipe.crops and not minutes)
     length += f", after {recipe.head_epochs} of the head alone" * bool(recipe.head_epochs)
     extras = {"label smoothing": recipe.label_smoothing, "dropout": recipe.dropout}
     rows |= {

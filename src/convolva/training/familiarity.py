@@ -37,7 +37,7 @@ def fit_familiarity(setup: Setup, model: Model, at_hand: np.ndarray | None = Non
     indices = setup.known[rows]
 
     def features_at(batch: Sequence[int], threads: int | None = None) -> np.ndarray:
-        return model.features(images.store.take(batch), threads)
+        return model.features(images.store.inputs(batch), threads)
 
     # A last layer that takes a whole map takes more numbers than the features have.
     if at_hand is not None and at_hand.shape[1] == features_at(indices[:1].tolist()).shape[1]:
@@ -48,7 +48,7 @@ def fit_familiarity(setup: Setup, model: Model, at_hand: np.ndarray | None = Non
     distances = out_of_fold_distances(features, _folds(setup, indices))
     # Features that learned nothing favour no image, so the validation images are like any others.
     cutoff = choose_cutoff(*np.split(distances, [len(train) if at_hand is None else len(rows)]))
-    bounds = fit_bounds(images.store.take([index]) for index in indices)
+    bounds = fit_bounds(images.store.inputs([index]) for index in indices)
     return Familiarity(fit_gaussian(features, _rank(features)), cutoff, bounds, model.identity)
 
 

@@ -34,7 +34,10 @@ class Batch:
 
 @dataclass(frozen=True)
 class ImageLoader:
-    """Some of the setup's images: augmented anew when they are taken with a seed, and as they are without one."""
+    """Some of the setup's images: augmented anew when they are taken with a seed, and as they are without one.
+
+    Of an image that is seen in tiles it gives a crop, and without a seed always the same.
+    """
 
     setup: Setup
     indices: np.ndarray
@@ -51,28 +54,33 @@ class ImageLoader:
         self, positions: Sequence[int] | np.ndarray, seed: Seed | None = None
     ) -> tuple[np.ndarray, dict[str, np.ndarray]]:
         warp = self.warp(positions, seed)
-        return self.pixels(positions, warp if seed else None), self.targets(positions, warp)
+        return self.pixels(positions, warp, bool(seed)), self.targets(positions, warp)
 
     def warp(self, positions: Sequence[int] | np.ndarray, seed: Seed | None) -> Warp:
         learner, (samples, placements) = self.setup.learner, self._placed(positions)
         size = learner.config.shape[1:]
         if seed is None:
-            return Augmentation().draw(0, len(samples), size)
+            warp = Augmentation().draw(0, len(samples), size)
+            return (
+                learner.crop(samples, placements, warp, (int(positions[0]),)) if learner.config.resize.tiled else warp
+            )
         unflipped = set(learner.recipe.unflipped)
         flippable = [unflipped.isdisjoint(sample.classes) for sample in samples]
         warp = learner.recipe.augmentation.draw(seed, len(samples), size, flippable)
         return learner.crop(samples, placements, warp, seed)
 
-    def pixels(self, positions: Sequence[int] | np.ndarray, warp: Warp | None) -> np.ndarray:
-        pixels = self.setup.images.store.take(self.indices[positions])
-        return warp.images(pixels) if warp else pixels
+    def pixels(self, positions: Sequence[int] | np.ndarray, warp: Warp, augmented: bool) -> np.ndarray:
+        store, chosen = self.setup.images.store, self.indices[positions]
+        if store.scenes:
+            return store.scenes.warped(chosen, warp)
+        return warp.images(store.take(chosen)) if augmented else store.take(chosen)
 
     def targets(self, positions: Sequence[int] | np.ndarray, warp: Warp) -> dict[str, np.ndarray]:
         return self.setup.learner.targets(*self._placed(positions), warp)
 
     def _placed(self, positions: Sequence[int] | np.ndarray) -> tuple[list[Sample], list[Placement]]:
         store, chosen = self.setup.images.store, self.indices[positions]
-        return store.samples_at(chosen), [store.placements[index] for index in chosen]
+        return store.samples_at(chosen), [(store.scenes or store).placements[index] for index in chosen]
 
 
 class FeatureLoader:
@@ -89,7 +97,7 @@ class FeatureLoader:
 
         def work(view: Seed | None, positions: list[int], threads: int | None) -> tuple[Warp, list[np.ndarray]]:
             warp = images.warp(positions, view and (*view, positions[0]))
-            maps = map(torch.from_numpy, frozen(images.pixels(positions, warp if view else None), threads))
+            maps = map(torch.from_numpy, frozen(images.pixels(positions, warp, bool(view)), threads))
             with torch_threads(threads):
                 kept = [one.clamp_(-_LARGEST_HALF, _LARGEST_HALF).half() if half else one for one in maps]
             return warp, [one.movedim(1, -1).numpy() for one in kept]

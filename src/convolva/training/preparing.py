@@ -16,7 +16,7 @@ from convolva.data.checks import show_findings
 from convolva.data.first_release import for_training
 from convolva.data.formats import read_dataset
 from convolva.data.prepare import Prepared, prepare
-from convolva.data.records import Dataset, Finding, counted, some_of
+from convolva.data.records import OUTLINED, Dataset, Finding, counted, some_of
 from convolva.data.splits import with_validation
 from convolva.data.statistics import DatasetStatistics, statistics_of
 from convolva.data.store import Store
@@ -72,7 +72,7 @@ def set_up(data: Path, run: TrainingRun) -> Setup:
     if run.show:
         show_findings(images.findings)
 
-    fingerprint = f"{_digest(config.names, images)} {run.group.size}"
+    fingerprint = f"{_digest(config.names, images, dataset.kind in OUTLINED)} {run.group.size}"
     if run.start.progress and run.start.fingerprint != fingerprint:
         raise InputError(
             f"{run.out} was begun with other images, labels or processes, so it cannot be resumed with "
@@ -128,9 +128,14 @@ def _read(data: Path, run: TrainingRun) -> Dataset:
     kind = tasks.named(options.task).labels if options.task else None
     if run.start.format == 1 and run.start.recipe:  # its release may have known fewer kinds of label in this data
         kind = tasks.with_settings(run.start.recipe.settings).labels
-    dataset = read_dataset(data, kind, options.label_column, run.start.origin.config.names if run.start.origin else ())
+    old = run.start.origin.config if run.start.origin else None
+    names, legend, ignore = (old.names, old.legend, old.ignore) if old else ((), None, ())
+    ignore = (*ignore, *(options.ignore or ()))
+    dataset = read_dataset(data, kind, options.label_column, names, ignore, legend)
     if isinstance(options.val, str):
-        validation = read_dataset(options.val, dataset.kind, options.label_column, dataset.names)
+        validation = read_dataset(
+            options.val, dataset.kind, options.label_column, dataset.names, ignore, dataset.legend
+        )
         dataset = with_validation(dataset, validation)
     if dataset.doubts and kind != dataset.kind and not run.start.recipe:
         raise InputError(f"{'. '.join(dataset.doubts[:2])}. {tasks.ON_DOUBTS}")
@@ -185,7 +190,7 @@ def _names(dataset: Dataset) -> str:
     return f": {shown}" + (f" and {len(dataset.names) - 12:,} more" if len(dataset.names) > 12 else "")
 
 
-def _digest(names: tuple[str, ...], images: Prepared) -> str:
+def _digest(names: tuple[str, ...], images: Prepared, outlines: bool) -> str:
     """Changes with the labels, the splits or the images' sizes; not with where the files lie. Checkpoints store it."""
     digest = hashlib.sha256(json.dumps(names).encode())
     for split in (images.train, images.val):
@@ -194,4 +199,5 @@ def _digest(names: tuple[str, ...], images: Prepared) -> str:
         boxes = [(one.label, *one.box) for one in sample.instances if one.box]
         points = [(point.name, point.x, point.y) for point in sample.subject.points]
         digest.update(json.dumps([sample.labels, boxes, points, placement.width, placement.height]).encode())
+        digest.update(b"".join(one.mask.to_bytes() for one in sample.instances if outlines and one.mask))
     return digest.hexdigest()

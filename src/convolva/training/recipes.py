@@ -44,7 +44,7 @@ def propose_recipe(
             raise InputError(f"{flag(name)} does not apply to this task. Leave it out.")
 
     def propose(implied: Options) -> Recipe:
-        return learner.propose(dataset, statistics, implied, choices)
+        return learner.propose(dataset, statistics, implied, replace(choices, kept=origin and origin.config.resize))
 
     return _overruled(partial(_continued, origin, learner, propose) if origin else propose, options)
 
@@ -81,7 +81,7 @@ def _continued(
     size = config.shape[1:]
     recipe = propose(replace(options, model=model, transfer=transfer, size=options.size or max(size), loss=origin.loss))
     if not options.size:
-        recipe = recipe.but(why, size=size)
+        recipe = replace(recipe.but(why, size=size), tiling=config.resize.tiling)
     if origin.recipe and origin.recipe.transfer == transfer:
         recipe = replace(recipe, frozen=origin.recipe.frozen)
     epochs = max(math.ceil((recipe.usual_epochs or recipe.epochs) / SHORTER), 2)

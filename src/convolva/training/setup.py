@@ -53,6 +53,15 @@ class Setup:
         return self.images.val if len(self.images.val) else spread(np.unique(self.images.train), _STAND_INS)
 
     @property
+    def drawn(self) -> np.ndarray:
+        """The training images of an epoch. With tiles, each is there once for each crop, and a larger one has more."""
+        train, places = self.images.train, self.images.store.placements
+        if not self.recipe.crops:
+            return train
+        sides = np.sqrt([places[index].width * places[index].height for index in train])
+        return np.repeat(train, np.rint(self.recipe.crops * sides / sides.mean()).clip(1).astype(int))
+
+    @property
     def known(self) -> np.ndarray:
         """The training and then the validation images."""
         return np.concatenate([self.images.train, self.images.val])

@@ -4,14 +4,18 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import islice
 
 import numpy as np
 import torch
 from torch import nn
 
 from convolva import tasks
-from convolva.inference.backend import Backend, float_maps
+from convolva.data.tiles import Scene
+from convolva.host.threads import thread_count
+from convolva.inference.backend import Backend, Forward, float_maps
 from convolva.inference.batches import batch_size, decoded
+from convolva.inference.tiles import predict_tiles
 from convolva.report.run_record import Epoch
 from convolva.tasks.decoder import Predictions
 from convolva.tasks.scorer import Statistic
@@ -23,10 +27,15 @@ _ROUNDS = 30
 
 
 class Validator:
-    """`loader` gives the validation images, or what frozen stages make of them for a network that starts there."""
+    """`loader` gives the validation images, or what frozen stages make of them for a network that starts there.
 
-    def __init__(self, setup: Setup, backend: Backend, loader: Loader | None = None) -> None:
-        self._setup, self._backend, self._indices = setup, backend, setup.validated
+    Of images that are seen in tiles it gives only a crop each, for the loss. Their tiles go through `frozen`.
+    """
+
+    def __init__(
+        self, setup: Setup, backend: Backend, loader: Loader | None = None, frozen: Forward | None = None
+    ) -> None:
+        self._setup, self._backend, self._indices, self._frozen = setup, backend, setup.validated, frozen
         self.loader = loader or ImageLoader(setup, self._indices, backend)
         self._scorer = tasks.named(setup.config.task).scorer
         self.held_out = bool(len(setup.images.val))  # and are not training images that stand in
@@ -39,12 +48,15 @@ class Validator:
             total += loss * len(indices)
             if not math.isfinite(total):
                 return {"loss": total}
-            (predictions,) = decoded(self._setup.config, store, indices, [maps])
-            scorer.update(predictions, store.samples_at(indices))
+            samples = iter(store.samples_at(indices))
+            for predictions in self._predictions(network, indices, maps):
+                scorer.update(predictions, list(islice(samples, len(predictions.images))))
         self._noise = _standard_error(scorer.resampling(), len(self._indices))
         return {"loss": total / len(self._indices)} | _floats(scorer.metrics())
 
     def predict(self, network: nn.Module) -> list[Predictions]:
+        if self._setup.config.resize.tiled:
+            return list(self._predictions(network, self._indices, []))
         return list(self.decode(maps for _, _, maps in self._forward(network)))
 
     def decode(self, maps: Iterable[Sequence[np.ndarray]]) -> Iterator[Predictions]:
@@ -62,6 +74,26 @@ class Validator:
         sign = -1 if self._scorer.lower_is_better else 1
         now, *before = (sign * next(iter(epoch.metrics.values())) for epoch in (new, *history) if epoch.metrics)
         return not any(score > now + CLEARLY * self._noise for score in before)
+
+    def _predictions(self, network: nn.Module, indices: np.ndarray, maps: list[np.ndarray]) -> Iterable[Predictions]:
+        """From these images' raw maps, unless those are only of crops."""
+        config, store, backend = self._setup.config, self._setup.images.store, self._backend
+        if not config.resize.tiled:
+            return decoded(config, store, indices, [maps])
+
+        def forward(pixels: np.ndarray, threads: int | None) -> list[np.ndarray]:
+            early = map(torch.from_numpy, self._frozen(pixels, threads)) if self._frozen else None
+            inputs = [backend.laid_out(one.to(backend.device)) for one in early or ()]
+            with torch.no_grad(), backend.forward_pass():
+                return [
+                    one.cpu().numpy() for one in float_maps(network(*inputs or [backend.normalise(pixels, config)]))
+                ]
+
+        decoder, threads = tasks.named(config.task).decoder(config), thread_count()
+        return (
+            predict_tiles(decoder, sample.name, Scene.of(config.resize, sample.image), forward, 1, threads)
+            for sample in store.samples_at(indices)
+        )
 
     def _forward(self, network: nn.Module) -> Iterator[tuple[np.ndarray, float, list[np.ndarray]]]:
         """Each batch's places in the store, its mean loss and its raw maps."""

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+from convolva.tasks.detect.matching import match
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from pycocotools.coco import COCO
@@ -12,7 +13,6 @@ from spatial_cases import config, predictions, sample, scorer
 
 from convolva.errors import InputError
 from convolva.tasks.detect.decoder import DetectedObject
-from convolva.tasks.detect.matching import match
 
 CONFIG = config("detect")
 

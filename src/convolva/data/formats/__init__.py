@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -10,7 +11,8 @@ from convolva.data.formats import accounting
 from convolva.data.formats.catalogue import FORMATS, Format
 from convolva.data.formats.choosing import choose
 from convolva.data.formats.tree import Tree, Wanted
-from convolva.data.records import Dataset, Finding, LabelKind
+from convolva.data.outlines import as_wanted, ignoring
+from convolva.data.records import Dataset, Finding, LabelKind, Legend
 from convolva.errors import InputError
 
 
@@ -19,18 +21,21 @@ def read_dataset(
     kind: LabelKind | None = None,
     label_column: str | None = None,
     names: tuple[str, ...] = (),
+    ignore: Sequence[str] = (),
+    legend: Legend | None = None,
 ) -> Dataset:
     """Read a folder or a label file. Of several formats in one folder, the fullest is used, and a finding says so.
 
     Where there is a choice, labels of this `kind` come first, and those that a model with these `names` can score.
+    Masks are read by that model's `legend`. `ignore` has values of masks, or classes, to neither teach nor score.
     """
-    tree = Tree(Path(path).expanduser(), Wanted(kind, label_column, names))
+    tree = Tree(Path(path).expanduser(), Wanted(kind, label_column, names, tuple(ignore), legend))
     datasets: dict[Format, Dataset] = {}
     failures: dict[Format, InputError] = {}
     for form in FORMATS:
         try:
             if files := form.find(tree):
-                datasets[form] = form.read(tree, files)
+                datasets[form] = as_wanted(form.read(tree, files), kind)
         except InputError as error:
             failures[form] = error
     chosen = choose(tree, datasets, failures)
@@ -42,4 +47,4 @@ def read_dataset(
             "labels are used. To use others, give their file or folder"
         )
         findings.append(Finding("format", message, tuple(str(file) for other in others for file in other.files.labels)))
-    return accounting.accounted(tree, replace(chosen, findings=(*findings, *chosen.findings)))
+    return ignoring(accounting.accounted(tree, replace(chosen, findings=(*findings, *chosen.findings))), ignore)

@@ -1,19 +1,22 @@
-"""Which of the ways to read a folder is the one that was meant: a format that was found, or else class folders."""
+"""Which of the ways to read a folder is the one that was meant: a format that was found, masks, or class folders."""
 
 from __future__ import annotations
 
 from dataclasses import replace
 from pathlib import Path
 
-from convolva.data.formats import accounting, class_folders, label_csv, label_lists, labelme
+from convolva.data.formats import accounting, class_folders, label_csv, label_lists, labelme, mask_images
 from convolva.data.formats.catalogue import Format
 from convolva.data.formats.tree import Tree
-from convolva.data.records import Dataset, Finding, LabelKind, some_of
+from convolva.data.outlines import as_wanted
+from convolva.data.records import OUTLINED, Dataset, Finding, LabelKind, some_of
 from convolva.errors import InputError
 
 
 def choose(tree: Tree, found: dict[Format, Dataset], failures: dict[Format, InputError]) -> Dataset:
     kind, column, failure = tree.wanted.kind, tree.wanted.label_column, next(iter(failures.values()), None)
+    if kind in OUTLINED:
+        return _with_outlines(tree, list(found.values()), failure)
     if column:
         if with_it := [dataset for form, dataset in found.items() if form.columns]:
             return _fullest(with_it, kind)
@@ -30,8 +33,25 @@ def choose(tree: Tree, found: dict[Format, Dataset], failures: dict[Format, Inpu
         # Where label files are broken, the folders that their images happen to be in must not pass for classes.
         if failure:
             raise failure
+        if kind != "labels" and tree.is_folder and (masks := mask_images.find(tree)):
+            return mask_images.read(tree, masks)
         return _read_folders(tree, read)
     return _rival_folders(tree, chosen := _fullest(datasets, kind), read) or chosen
+
+
+def _with_outlines(tree: Tree, datasets: list[Dataset], failure: InputError | None) -> Dataset:
+    """Polygons, or else masks. A table that was given in place of a folder says which images, and their splits."""
+    if outlined := [dataset for dataset in datasets if dataset.kind == tree.wanted.kind]:
+        return _fullest(outlined, tree.wanted.kind)
+    listed = datasets[0].samples if datasets and not tree.is_folder else ()
+    if (tree.is_folder or listed) and (masks := mask_images.find(tree, listed)):
+        return as_wanted(mask_images.read(tree, masks, listed), tree.wanted.kind)
+    if datasets:  # which the task then refuses, and says what they suit
+        return _fullest(datasets, None)
+    raise failure or InputError(
+        mask_images.on_pickles(tree)
+        or f"{tree.source}: there are no masks or polygons here. The mask of images/a.jpg belongs in masks/a.png"
+    )
 
 
 def _read_folders(tree: Tree, read: list[Path]) -> Dataset:
@@ -48,6 +68,8 @@ def _read_folders(tree: Tree, read: list[Path]) -> Dataset:
 
 def _with_suspects(tree: Tree, error: InputError) -> InputError:
     """Where there seem to be no labels, a file that was passed over is the likely cause."""
+    if pickled := mask_images.on_pickles(tree):
+        return InputError(pickled)
     if not tree.is_folder or not (unread := accounting.unread_files(tree, ())):
         return error
     doubt = next(accounting.unread_labels(tree, ()), None)
@@ -100,6 +122,6 @@ def _unrecognised(tree: Tree) -> InputError:
         cause = "this is not a label file that Convolva knows"
     return InputError(
         f"{tree.source}: {cause}. Give a folder with a folder of images for each class, "
-        "or labels as CSV (with a header row), Pascal VOC, COCO, YOLO, "
+        "images with their masks, or labels as CSV (with a header row), Pascal VOC, COCO, YOLO, "
         "LabelMe, CVAT, Label Studio, VIA, DeepLabCut or IDX"
     )

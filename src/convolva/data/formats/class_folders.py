@@ -36,15 +36,16 @@ def read(tree: Tree, images: list[Path]) -> Dataset:
         raise InputError(
             f"{tree.source}: there are images here ({len(images):,}) but no labels. Put each class in a "
             "folder of its own, or add labels as CSV, Pascal VOC, COCO, YOLO or a labelling tool's export"
-            + (f". {on_masks}, and masks are not read as labels" if masks else "")
+            + (f". {on_masks}; --task semantic or --task segment learns those" if masks else "")
         )
     collector = Collector(tree, NAME)
     if masks:
         collector.mentioned.update(masks)
-        collector.note("doubt", f"{on_masks}. Masks are not read as labels, and are left out of the classes", *masks)
+        collector.note("masks", f"{on_masks}. They are left out of the classes", *masks)
     if found.likely:
         message = f"{found.likely[0]} looks like the segmentation mask of a photo of its name, not like one of a class"
-        collector.note("doubt", f"{message}, as {counted(len(found.likely), 'image')} do", *found.likely)
+        message += f", as {counted(len(found.likely), 'image')} do. --task semantic or --task segment learns such masks"
+        collector.note("doubt", message, *found.likely)
     for image in images:
         if place := places.get(image.parts[depth:-1]):
             collector.add(Sample(str(image), image, (place[1],), split=place[0]))

@@ -1,7 +1,8 @@
-"""COCO: a JSON file of images, annotations and categories for each split, with boxes or keypoints."""
+"""COCO: a JSON file of images, annotations and categories for each split, with boxes, masks or keypoints."""
 
 from __future__ import annotations
 
+import math
 from collections import Counter, defaultdict
 from dataclasses import replace
 from pathlib import Path
@@ -12,6 +13,8 @@ from convolva.data.formats.collector import Collector
 from convolva.data.formats.reading import clean, json_keys, read_json, valid
 from convolva.data.formats.tree import Tree
 from convolva.data.records import Box, Dataset, Instance, Keypoint, Mask, some_of
+from convolva.data.regions import Region
+from convolva.data.sources import MAX_PIXELS
 from convolva.errors import InputError
 
 NAME = "COCO"
@@ -105,9 +108,9 @@ def _instance(annotation: Json, category: Json, keypoints: dict[str, None]) -> I
     ignore = any(str(annotation.get(key)).lower() in ("1", "1.0", "true") for key in ("iscrowd", "ignore"))
     try:
         mask = _mask(annotation.get("segmentation"))
-    except (ValueError, TypeError, OverflowError) as error:
+    except (ValueError, TypeError, OverflowError, KeyError) as error:
         if not annotation.get("bbox"):
-            raise ValueError("a segmentation is not a list of polygons, each x, y, x, y, ...") from error
+            raise ValueError("a segmentation is not a list of polygons, each x, y, x, y, ..., nor RLE") from error
         mask = None  # tools leave all kinds of things in this field where only the box was drawn
     box = _box(annotation, mask)
     if (
@@ -125,6 +128,10 @@ def _attributes(annotation: Json) -> Json:
 
 
 def _mask(segmentation: object) -> Mask | None:
+    if isinstance(segmentation, dict):
+        if math.prod(map(int, segmentation["size"])) > MAX_PIXELS:
+            raise ValueError
+        return Mask.covering(region) if (region := Region.of_rle(segmentation)) else None
     polygons = [list(map(float, polygon)) for polygon in segmentation] if isinstance(segmentation, list) else []
     if not all(abs(value) < _FARTHEST for polygon in polygons for value in polygon):
         raise ValueError

@@ -15,6 +15,8 @@ from convolva.data.formats.geometry import Frame
 from convolva.data.formats.tree import Tree, others_than
 from convolva.data.images import UnreadableImage, read_header
 from convolva.data.records import (
+    OUTLINED,
+    VOID,
     Dataset,
     Finding,
     Instance,
@@ -30,14 +32,18 @@ from convolva.data.sides import mirror_pairs
 from convolva.errors import InputError
 
 _NAMED_FILES = 6
-_OUTLINES = "polygons, rotated boxes, ellipses and masks are learnt as the upright boxes around them"
+_OUTLINES = (
+    "--task segment would learn the outlines; here polygons, rotated boxes, ellipses and masks are learnt as the "
+    "upright boxes around them"
+)
 _CROWDS = "crowds, groups and `difficult` objects are neither learnt nor scored"
 _NARROW = {wide: wide - 0xFEE0 for wide in range(0xFF01, 0xFF5F)}
 
 
 class Collector:
-    def __init__(self, tree: Tree, format_name: str, files: Iterable[Path] = ()) -> None:
-        self.tree, self.format = tree, format_name
+    def __init__(self, tree: Tree, format_name: str, files: Iterable[Path] = (), painted: bool = False) -> None:
+        """The labels of a format that is `painted` are outlines, unless a task wants less."""
+        self.tree, self.format, self.painted = tree, format_name, painted
         self.files = dict.fromkeys(files)  # that have been read
         self.aliases: dict[str, Path] = {}  # other names that a list of a split may have for images
         self.samples: list[Sample] = []
@@ -90,7 +96,8 @@ class Collector:
             return self.leave_out("bad-size", image, str(error))
         if frame.remark:
             self.note("bad-size", f"{image}: {frame.remark}", image)
-        kept, remarks = frame.fit(instances)
+        outlines = self.tree.wanted.kind in OUTLINED or (self.painted and self.tree.wanted.kind != "boxes")
+        kept, remarks = frame.fit(instances, outlines)
         for kind, remark in remarks:
             self.note(kind, f"{image}: {remark}", image)
         split = split or self.tree.split_of_folder(image)
@@ -98,8 +105,8 @@ class Collector:
         earlier = self._located.setdefault((image, split), sample)
         if earlier is sample:
             self.add(sample)
-            self.tally(_OUTLINES, "shape", image, sum(bool(one.box and one.mask) for one in kept))
-            self.tally(_CROWDS, "box", image, sum(one.ignore for one in kept))
+            self.tally(_OUTLINES, "shape", image, sum(bool(one.box and one.mask) for one in kept) * (not outlines))
+            self.tally(_CROWDS, "box", image, sum(one.ignore and one.label != VOID for one in kept))
         elif set(earlier.instances) != set(sample.instances):
             self.note("conflict", f"{image} is labelled twice, differently; the first labels are used", image)
 
@@ -185,7 +192,9 @@ def _tidied(name: str) -> str:
 
 
 def _uses(samples: list[Sample]) -> Counter[str]:
-    return Counter(name for sample in samples for name in sample.labels or [one.label for one in sample.boxed])
+    return Counter(
+        name for sample in samples for name in sample.labels or [one.label for one in sample.boxed if one.label]
+    )
 
 
 def _settled(samples: list[Sample]) -> tuple[Sample, ...]:

@@ -96,9 +96,11 @@ def _shape(label: str, shape: Element) -> Instance | None:
         x, y, across, down = numbers("cx", "cy", "rx", "ry")
         return shapes.ellipse(label, x, y, across, down, degrees)
     if shape.tag == "mask":
-        left, top, width, height = numbers("left", "top", "width", "height")
-        return shapes.painted(label, Box(left, top, left + width, top + height))
-    return shapes.polygon(label, _vertices(shape)) if shape.tag in ("polygon", "polyline") else None
+        left, top, width, height = map(round, numbers("left", "top", "width", "height"))
+        lengths = list(map(int, shape.attrib["rle"].split(",")))
+        return shapes.painted(label, shapes.brushed(lengths, left, top, width, height))
+    draw = {"polygon": shapes.polygon, "polyline": shapes.line}.get(shape.tag)
+    return draw(label, _vertices(shape)) if draw else None
 
 
 def _points(shape: Element) -> list[Keypoint]:

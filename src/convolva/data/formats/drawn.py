@@ -11,7 +11,7 @@ from pathlib import Path
 from convolva.data.formats.collector import Collector, two_versions
 from convolva.data.formats.columns import IGNORE_COLUMNS, LABEL_COLUMNS, column_key, no_such_column, truth
 from convolva.data.formats.reading import clean, valid
-from convolva.data.records import Box, Dataset, Instance, Keypoint, LabelKind, Mask, Sample, Split
+from convolva.data.records import OUTLINED, Box, Dataset, Instance, Keypoint, LabelKind, Mask, Sample, Split
 from convolva.errors import InputError
 
 _WORDS = {"labels": "classes", "boxes": "boxes", "points": "keypoints"}
@@ -118,6 +118,7 @@ def _kind(images: Sequence[Drawn], wanted: LabelKind | None) -> LabelKind:
         "boxes": sum(bool(one.shapes) for one in images),
         "labels": sum(bool(one.tags) for one in images),
     }
+    wanted = "boxes" if wanted in OUTLINED else wanted
     if wanted and counts[wanted]:
         return wanted
     if counts["points"] and 2 * counts["points"] >= counts["boxes"]:
@@ -159,8 +160,9 @@ def _instances(one: Drawn) -> list[Instance]:
 
 def _joined(a: Instance, b: Instance) -> Instance:
     """Two parts of an object that something hides the middle of."""
-    mask = Mask(tuple(polygon for one in (a, b) if one.mask for polygon in one.mask.polygons))
-    return replace(a, box=mask.box, mask=mask)
+    assert a.mask and b.mask and a.box and b.box
+    box = Box(*map(min, a.box[:2], b.box[:2]), *map(max, a.box[2:], b.box[2:]))
+    return replace(a, box=box, mask=Mask(a.mask.polygons + b.mask.polygons, a.mask.patches + b.mask.patches))
 
 
 def _distance(points: Sequence[Keypoint], box: Box | None) -> tuple[float, float]:

@@ -52,14 +52,18 @@ class Frame:
             raise ValueError(f"{mismatch}. Restore the image that was labelled, or label this one")
         return cls(header, remark=f"{mismatch}; they fit, and are used as they are")
 
-    def fit(self, instances: Sequence[Instance]) -> tuple[tuple[Instance, ...], Remarks]:
-        """What can be used of the instances, in the upright image, and a remark on whatever was not as it should be."""
+    def fit(self, instances: Sequence[Instance], outlines: bool = False) -> tuple[tuple[Instance, ...], Remarks]:
+        """What can be used of the instances, in the upright image, and a remark on whatever was not as it should be.
+
+        Where their `outlines` are going to be used, two in one box may be two objects.
+        """
         kept, seen, remarks = list[Instance](), set(), Remarks()
         for one in instances:
             box, remark = self._fit_box(one.box) if one.box else (None, "")
-            if box and (one.label, box, one.ignore) in seen:
+            drawn = one.mask.to_bytes() if outlines and one.mask else b""
+            if box and (one.label, box, one.ignore, drawn) in seen:
                 box, remark = None, "is there twice, and is used once"
-            seen.add((one.label, box, one.ignore))
+            seen.add((one.label, box, one.ignore, drawn))
             if one.box and remark:
                 remarks.append(("bad-box", f"the {one.label} box [{', '.join(f'{x:g}' for x in one.box)}] {remark}"))
             heard = Remarks() if one.secondary else remarks

@@ -5,9 +5,12 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+import numpy as np
+
 from convolva.data.formats import shapes
 from convolva.data.formats.drawn import Drawn, name_of
 from convolva.data.records import Box, Instance, Keypoint
+from convolva.data.regions import Region
 
 _NUMBERS = "x", "y", "width", "height", "rotation", "radiusX", "radiusY"
 _GEOMETRY = *_NUMBERS, "points", "rle"
@@ -41,8 +44,9 @@ def add_regions(one: Drawn, values: Sequence[Json]) -> None:
 def _shape(label: str, region: Json, across: float, down: float) -> Instance | None:
     """`across` and `down` are the pixels in one per cent. A rectangle turns about its first corner."""
     if "rle" in region:
-        box = _painted_box(region["rle"], int(region["original_width"]))
-        return box and shapes.painted(label, box)
+        return shapes.painted(
+            label, _painted(region["rle"], int(region["original_width"]), int(region["original_height"]))
+        )
     if "points" in region:
         return shapes.polygon(label, [(x * across, y * down) for x, y in region["points"]])
     x, y, degrees = region["x"] * across, region["y"] * down, region.get("rotation") or 0
@@ -53,18 +57,10 @@ def _shape(label: str, region: Json, across: float, down: float) -> Instance | N
     )
 
 
-def _painted_box(rle: Sequence[int], width: int) -> Box | None:
-    """The extent of a brush mask: of the RGBA pixels whose alpha is not zero."""
-    boxes = []
-    for start, stop in _filled_runs(bytes(rle)):
-        first, last = start // 4, stop // 4 - 1
-        (top, left), (bottom, right) = divmod(first, width), divmod(last, width)
-        if first <= last:
-            boxes.append((left, top, right + 1, bottom + 1) if top == bottom else (0, top, width, bottom + 1))
-    if not boxes:
-        return None
-    lefts, tops, rights, bottoms = zip(*boxes, strict=True)
-    return Box(min(lefts), min(tops), max(rights), max(bottoms))
+def _painted(rle: Sequence[int], width: int, height: int) -> Region:
+    """A brush mask: the RGBA pixels whose alpha is not zero."""
+    edges = np.array([edge // 4 for run in _filled_runs(bytes(rle)) for edge in run], np.int64)
+    return shapes.brushed(np.diff(edges, prepend=0, append=width * height), 0, 0, width, height)
 
 
 def _filled_runs(content: bytes) -> Iterator[tuple[int, int]]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import base64
 import math
 from dataclasses import replace
 from pathlib import Path
@@ -12,12 +13,15 @@ from convolva.data.formats.collector import Collector
 from convolva.data.formats.drawn import Drawn, as_dataset, is_ignored, name_of
 from convolva.data.formats.reading import read_json, valid
 from convolva.data.formats.tree import Tree, path_parts
-from convolva.data.records import Box, Dataset, Instance, Keypoint
+from convolva.data.images import read_values
+from convolva.data.records import Dataset, Instance, Keypoint
+from convolva.data.regions import NOWHERE, Region
 from convolva.errors import InputError
 
 NAME = "LabelMe"
 
-_OUTLINES = ("polygon", "linestrip", "line", "oriented_rectangle", "rotation", "cuboid")
+_OUTLINES = ("polygon", "oriented_rectangle", "rotation")
+_LINES = ("linestrip", "line", "cuboid")
 
 
 def find(tree: Tree) -> list[Path]:
@@ -58,18 +62,19 @@ def _read_file(collector: Collector, file: Path, document: dict[str, Any]) -> Dr
             ignore = label == "__ignore__" or is_ignored(shape | own)
             if any(on and not is_ignored({flag: on}) for flag, on in own.items()):
                 collector.tally("the flags of shapes are not used", "shape", image)
-            one.shapes.append((group, replace(_shape(label, kind, points), ignore=ignore)))
+            one.shapes.append((group, replace(_shape(label, kind, points, shape.get("mask")), ignore=ignore)))
     return one
 
 
-def _shape(label: str, kind: str, points: list[tuple[float, float]]) -> Instance:
+def _shape(label: str, kind: str, points: list[tuple[float, float]], bitmap: str | None) -> Instance:
     if kind == "circle":
         (x, y), rim = points
         return shapes.ellipse(label, x, y, radius := math.dist((x, y), rim), radius)
-    if kind not in ("rectangle", "mask", *_OUTLINES):
+    if kind not in ("rectangle", "mask", *_OUTLINES, *_LINES):
         raise ValueError(f"the shape_type {kind!r} is not known")
-    outline = shapes.polygon(label, points)
-    if kind == "mask":  # its two points are its first and last pixels
+    outline = (shapes.line if kind in _LINES else shapes.polygon)(label, points)
+    if kind == "mask":  # its two points are the first and last pixels of a PNG file, in base 64
         (x0, y0), (x1, y1) = points
-        return shapes.painted(label, Box(x0, y0, x1 + 1, y1 + 1))
+        region = Region.of(read_values(base64.b64decode(bitmap)).any(2), int(x0), int(y0)) if bitmap else NOWHERE
+        return shapes.painted(label, region) or shapes.line(label, [(x0, y0), (x1 + 1, y1 + 1)])
     return Instance(label, outline.box) if kind == "rectangle" else outline

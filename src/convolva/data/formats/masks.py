@@ -1,4 +1,4 @@
-"""Segmentation masks among the images of class folders: flat images, each of which has a photo of its name."""
+"""Which of the images in a folder are segmentation masks: flat images, each of which has a photo of its name."""
 
 from __future__ import annotations
 
@@ -15,6 +15,7 @@ from convolva.data.formats.tree import MASK_HINT, shared_start
 from convolva.data.images import UnreadableImage, read_image
 
 _LOSSY = (".jpg", ".jpeg", ".jpe", ".jfif", ".heic", ".heif", ".avif")
+_NAMED = re.compile(r"masks?|labels?|annotations?|gt|ground.?truth|segmentation(s|class|object)?")
 _SAMPLED = 5  # images of each group
 _LEAST = 0.1  # the share of the images that a group needs, where its name gives no hint
 _SMOOTH = 0.15  # the roughness of a mask of many small objects, with grey edges
@@ -36,7 +37,8 @@ class _Look:
     richness: int  # how many colours it has, and more if they are not all grey
 
 
-def find_masks(images: Sequence[Path], root: Path) -> Masks:
+def find_masks(images: Sequence[Path], root: Path, expected: bool = False) -> Masks:
+    """Where masks are `expected`, a name that says so is enough, whatever they look like."""
     groups = {key: group for key, group in _groups(images, root).items() if len(group) < len(images)}
     groups = {
         key: group for key, group in groups.items() if MASK_HINT.search(key[1]) or len(group) >= _LEAST * len(images)
@@ -48,6 +50,9 @@ def find_masks(images: Sequence[Path], root: Path) -> Masks:
     certain, likely, look = set[Path](), set[Path](), cache(_look)
     for (place, word, _), group in groups.items():
         hinted, pairs = bool(MASK_HINT.search(word)), _paired(group, namesakes)
+        if expected and pairs and _NAMED.fullmatch(word):
+            certain.update(group)
+            continue
         # One flat image in two is enough to go on, and spares ordinary data the decoding of more.
         if not any((one := look(mask)) and one.flat for mask, _ in pairs[:2]):
             continue
@@ -80,6 +85,8 @@ def _cores(image: Path) -> Iterator[Hashable]:
     yield from filter(None, dict.fromkeys(map(tuple, (words, words[:-1], words[1:], words[:-2], words[2:]))))
     if image.parent.name.lower() in ("images", "masks"):  # with a mask for each object
         yield image.parent.parent
+    elif MASK_HINT.search(image.parent.parent.name.lower()):  # or with a folder of them for each image
+        yield tuple(_words(image.parent.with_name(f"{image.parent.name}.png")))
 
 
 def _paired(group: list[Path], namesakes: dict[Hashable, list[Path]]) -> Pairs:

@@ -8,6 +8,8 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 
 from convolva.data.records import Box, Instance, Mask
+from convolva.data.regions import Region
+from convolva.data.sources import MAX_PIXELS
 
 _FARTHEST = 1e9  # pixels
 _ELLIPSE_VERTICES = 32
@@ -40,10 +42,23 @@ def ellipse(label: str, x: float, y: float, across: float, down: float, degrees:
     return Instance(label, box, mask=polygon(label, _turned(rim, degrees, (x, y))).mask)
 
 
-def painted(label: str, box: Box) -> Instance:
-    """A brush mask, of which only the extent is kept."""
-    x0, y0, x1, y1 = box
-    return polygon(label, [(x0, y0), (x1, y0), (x1, y1), (x0, y1)])
+def line(label: str, vertices: Iterable[Sequence[float]]) -> Instance:
+    """It has a box, but no width, and so no pixels."""
+    return Instance(label, polygon(label, vertices).box, mask=Mask())
+
+
+def painted(label: str, region: Region) -> Instance | None:
+    """A brush mask, unless it has been rubbed out."""
+    return Instance(label, Box(*region.box), mask=Mask.covering(region)) if region else None
+
+
+def brushed(lengths: Sequence[int] | np.ndarray, left: int, top: int, width: int, height: int) -> Region:
+    """From the lengths of the runs along the rows of a box, which are unpainted and painted in turn."""
+    if width * height > MAX_PIXELS:
+        raise ValueError("a brush mask is larger than any image can be")
+    across = Region.of_rle({"size": (width, height), "counts": lengths})  # whose columns are these rows
+    y, x, _, _ = across.box
+    return Region.of(across.bitmap().T, left + x, top + y)
 
 
 def _turned(points: np.ndarray, degrees: float, pivot: tuple[float, float]) -> list[list[float]]:

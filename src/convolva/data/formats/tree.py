@@ -16,7 +16,7 @@ from urllib.parse import unquote
 
 from convolva.data.files import IMAGE_SUFFIXES, Walk, is_image, split_mentioned, split_named
 from convolva.data.formats.reading import json_keys
-from convolva.data.records import LabelKind, Split
+from convolva.data.records import LabelKind, Legend, Split
 from convolva.errors import InputError
 
 MAX_FILES = 5_000_000
@@ -39,6 +39,8 @@ class Wanted:
     kind: LabelKind | None = None
     label_column: str | None = None
     names: tuple[str, ...] = ()  # that a model has
+    ignore: tuple[str, ...] = ()  # values of masks, or classes, that are neither taught nor scored
+    legend: Legend | None = None  # of the masks that a model has learned from
 
 
 class Tree:

@@ -111,7 +111,8 @@ def _shape(label: str, shape: Json) -> Instance:
         return shapes.ellipse(label, x, y, across, down, math.degrees(float(shape.get("theta", 0))))
     if shape["name"] not in ("polygon", "polyline"):
         raise ValueError(f"the shape {shape['name']!r} is not known")
-    return shapes.polygon(label, zip(shape["all_points_x"], shape["all_points_y"], strict=True))
+    draw = shapes.polygon if shape["name"] == "polygon" else shapes.line
+    return draw(label, zip(shape["all_points_x"], shape["all_points_y"], strict=True))
 
 
 def _filled(attributes: Json | None) -> dict[str, list[str]]:

@@ -62,6 +62,9 @@ class Classification(_Scores):
         outscored = f" (by its threshold; {self.top[0]})" if self.top and self.top[0].score > self.score else ""
         return f"{Label(self.label, self.score)}{outscored}"
 
+    def counts(self) -> dict[str, int]:
+        return {} if self.label is None else {self.label: 1}
+
     def rows(self) -> list[dict[str, str | float]]:
         return [{"label": self.label or "", "score": self.score, **self._cells()}]
 
@@ -75,6 +78,9 @@ class Labelling(_Scores):
 
     def describe(self) -> str:
         return ", ".join(map(str, self.labels)) or "no label"
+
+    def counts(self) -> dict[str, int]:
+        return {one.label: 1 for one in self.labels}
 
     def rows(self) -> list[dict[str, str | float]]:
         cells = self._cells()

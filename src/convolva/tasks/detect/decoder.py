@@ -4,21 +4,22 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
 from types import ModuleType
 from typing import TYPE_CHECKING, ClassVar
 
 import numpy as np
 
-from convolva.tasks.decoder import Array, Decoder, Result
+from convolva.tasks.decoder import Array, Decoder
+from convolva.tasks.detect.merging import STEPS, merged
 from convolva.tasks.detect.nms import nms
 from convolva.tasks.detect.settings import DetectSettings
-from convolva.tasks.drawing import Marker
 from convolva.tasks.spatial import cells
-from convolva.tasks.spatial.boxes import CORNERS, Corners, area, around, rounded
+from convolva.tasks.spatial.boxes import CORNERS, area, around, rounded
+from convolva.tasks.spatial.objects import DetectedObject, Detection
 
 if TYPE_CHECKING:
     from convolva.data.resize import Placement
+    from convolva.data.tiles import Layout
 
 REACH = 2  # an untrained cell's box reaches this many strides each way
 # Of a factorised head:
@@ -26,35 +27,6 @@ BINS = 8  # in the distribution over an edge, evenly spaced in the logarithm of 
 LOG_REACHES = np.linspace(-2.5, 2.5, BINS)
 CLASS_LEVELS = 2  # the deepest maps, off which it reads the class
 FIRST_OBJECTNESS = -3  # added to the logit, since nearly all cells are background
-
-
-@dataclass(frozen=True)
-class DetectedObject:
-    label: str
-    score: float
-    box: Corners
-
-
-@dataclass(frozen=True)
-class Detection(Result):
-    """The objects in an image, best first."""
-
-    objects: tuple[DetectedObject, ...]
-
-    def describe(self) -> str:
-        labels = [found.label for found in self.objects]
-        return ", ".join(f"{labels.count(label)} {label}" for label in sorted(set(labels))) or "nothing"
-
-    def rows(self) -> list[dict[str, str | float]]:
-        """An image without objects keeps one empty row, so that a count can find it."""
-        return [
-            {"label": found.label, "score": found.score, **dict(zip(CORNERS, found.box, strict=True))}
-            for found in self.objects
-        ] or [{}]
-
-    def mark(self, pen: Marker) -> None:
-        for found in reversed(self.objects):
-            pen.box(found.box, found.label, found.score)
 
 
 def class_logits(xp: ModuleType, maps: Sequence[Array]) -> Array:
@@ -91,6 +63,7 @@ def proposals(xp: ModuleType, maps: Sequence[Array], size: cells.Size, settings:
 
 class DetectDecoder(Decoder[DetectSettings]):
     settings_type = DetectSettings
+    can_tile = True
     meanings: ClassVar = {
         "boxes": "Each object's x0, y0, x1, y1 in pixels of the input, best first, after non-maximum suppression.",
         "scores": "The probability that each is right, and 0 in spare rows. Keep those that reach `threshold`.",
@@ -110,6 +83,12 @@ class DetectDecoder(Decoder[DetectSettings]):
             xp, boxes, scores, classes, settings.overlap, settings.limit, settings.overlap_across
         )
         return {"boxes": boxes, "scores": scores, "classes": classes}
+
+    def merged(self, layout: Layout, tiles: Iterable[Mapping[str, np.ndarray]]) -> dict[str, np.ndarray]:
+        return merged(layout, [{name: array[tile["scores"] > 0] for name, array in tile.items()} for tile in tiles])
+
+    def steps(self) -> list[str]:
+        return STEPS if self.config.resize.tiled else []
 
     def heatmaps(self, maps: Sequence[np.ndarray]) -> list[np.ndarray]:
         logits, _ = proposals(np, maps, self.config.shape[1:], self.settings)

@@ -11,16 +11,27 @@ from typing import TYPE_CHECKING
 import numpy as np
 import torch
 
-from convolva.data.instances import Instances
+from convolva.data.instances import SPARE, Instances
+from convolva.data.resize import Tiling
 from convolva.tasks.choices import BACKBONE, SIZE, Choices, is_large
-from convolva.tasks.detect.augmentation import augmentation_for
 from convolva.tasks.detect.decoder import class_logits
 from convolva.tasks.detect.head import FactorisedHead
 from convolva.tasks.detect.loss import class_loss, loss
 from convolva.tasks.detect.settings import DetectSettings
+from convolva.tasks.detect.tiling import TILE, tiling_for
+from convolva.tasks.spatial.augmentation import augmentation_for
+from convolva.tasks.spatial.crops import cropped
 from convolva.tasks.spatial.heads import PyramidHead
 from convolva.tasks.spatial.learner import Blobs, SpatialLearner
-from convolva.tasks.spatial.recipes import LARGEST, LabelSizes, backbone_for, starting_recipe, wants_standardising
+from convolva.tasks.spatial.recipes import (
+    LARGEST,
+    STEP,
+    LabelSizes,
+    backbone_for,
+    multiple,
+    starting_recipe,
+    wants_standardising,
+)
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -39,6 +50,7 @@ SMALL = 28  # pixels across that the input gives a small object, if it can withi
 TINY = 10  # pixels across, for which it goes past that
 LEAST, USUAL_LIMIT = 288, 640
 LARGE_BACKBONE_SIDE = 0.8  # of those sides, at which it finds as much
+MOST_CROPS = 16  # of an image in an epoch
 FIRST_SCORE = 0.01  # of every cell, since nearly all are background
 CLASS_WEIGHT = 0.5  # of a factorised head's own loss for the class
 
@@ -64,14 +76,33 @@ class DetectLearner(SpatialLearner[DetectSettings]):
         small = min(np.percentile(shares, 20), *(np.median(shares[labels == label]) for label in set(labels)))
         share = LARGE_BACKBONE_SIDE if is_large(model) else 1
         needed = max(share * min(SMALL / small, USUAL_LIMIT), TINY / small)
-        size = measured.shape(
-            options.size or measured.longer_side(needed, round(share * LEAST), LARGEST, choices.enlargement)
-        )
-        small, large = small * max(size), np.percentile(shares, 95) * max(size)
+        large = np.percentile(shares, 95)
+        if tiling := tiling_for(measured, small, shares, options, choices):
+            size = (max(multiple(options.size or TILE), 2 * STEP),) * 2
+            side = float(np.median(measured.sizes.max(1))) * tiling.scale
+            crops = int(np.clip(np.mean(measured.sizes.prod(1)) * tiling.scale**2 / size[0] ** 2, 1, MOST_CROPS))
+        else:
+            size = measured.shape(
+                options.size or measured.longer_side(needed, round(share * LEAST), LARGEST, choices.enlargement)
+            )
+            side, crops = max(size), 0
+        small, large = small * side, large * side
         augmentation, why = augmentation_for(labels, sides)
         effort = 840 if is_large(model) and not options.transfer else 420  # frozen, it has the time
         recipe = starting_recipe(
-            dataset, options, model=model, size=size, effort=effort, loss="focal", augmentation=augmentation
+            dataset,
+            options,
+            model=model,
+            size=size,
+            effort=effort,
+            loss="focal",
+            augmentation=augmentation,
+            crops=crops,
+        )
+        # A model that sees images whole keeps its scale too, for `--tile`.
+        scale, overlap = side / float(np.median(measured.sizes.max(1))), min(multiple(large + STEP), min(size) // 2)
+        recipe = replace(
+            recipe, fit="tiles" if tiling else "letterbox", tiling=tiling or Tiling(round(scale, 4), overlap)
         )
         factorised = wants_standardising(recipe)
         if factorised:
@@ -92,7 +123,7 @@ class DetectLearner(SpatialLearner[DetectSettings]):
             "augmentation": why,
         }
         if round(small) < TINY:
-            reasons["size"] += "; a larger --size, or images cut into tiles, would find more of them"
+            reasons["size"] += "" if tiling else "; a larger --size would find more of them"
         return replace(recipe, settings=asdict(settings), reasons={**recipe.reasons, **reasons})
 
     @staticmethod
@@ -111,12 +142,21 @@ class DetectLearner(SpatialLearner[DetectSettings]):
             bias=bias,
         )
 
+    def crop(self, samples: Sequence[Sample], placements: Sequence[Placement], warp: Warp, seed: Sequence[int]) -> Warp:
+        return cropped(warp, warp.out_size, samples, placements, seed) if self.config.resize.tiled else warp
+
     def classified(self, sample: Sample) -> Sequence[Instance]:
         return sample.objects
 
     def targets(self, samples: Sequence[Sample], placements: Sequence[Placement], warp: Warp) -> dict[str, np.ndarray]:
         moved = warp.instances(Instances.placed([sample.boxed for sample in samples], placements, self.config.names))
-        return {"boxes": np.nan_to_num(moved.boxes), "classes": moved.classes, "ignore": moved.ignore}
+        arrays = {"boxes": np.nan_to_num(moved.boxes), "classes": moved.classes, "ignore": moved.ignore}
+        if not self.config.resize.tiled:
+            return arrays
+        # A crop holds few of its image's objects, and the loss takes time for every row.
+        spare = moved.classes == SPARE
+        rows = np.arange(len(spare))[:, None], np.argsort(spare, 1, kind="stable")[:, : max((~spare).sum(1).max(), 1)]
+        return {name: array[rows] for name, array in arrays.items()}
 
     def loss(self, maps: Sequence[Tensor], targets: Mapping[str, Tensor]) -> Tensor:
         size = self.config.shape[1:]

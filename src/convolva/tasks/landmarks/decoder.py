@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, ClassVar
 import numpy as np
 
 from convolva.tasks.decoder import Array, Decoder, Result
-from convolva.tasks.drawing import Marker
+from convolva.tasks.drawing import SURE, Marker
 from convolva.tasks.landmarks.settings import LandmarksSettings
 from convolva.tasks.spatial import cells
 
@@ -29,6 +29,9 @@ class Landmarks(Result):
 
     def describe(self) -> str:
         return ", ".join(f"{name} ({x:.1f}, {y:.1f}) {self.scores[name]:.0%}" for name, (x, y) in self.points.items())
+
+    def counts(self) -> dict[str, int]:
+        return {name: 1 for name, score in self.scores.items() if score >= SURE}
 
     def rows(self) -> list[dict[str, str | float]]:
         row: dict[str, str | float] = {}

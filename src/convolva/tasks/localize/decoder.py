@@ -41,6 +41,9 @@ class Localization(Result):
             return f"nothing {1 - self.score:.0%}"
         return f"{self.label} {self.score:.0%} at [{', '.join(f'{edge:.0f}' for edge in self.box)}]"
 
+    def counts(self) -> dict[str, int]:
+        return {self.label: 1} if self.label is not None and self.present else {}
+
     def rows(self) -> list[dict[str, str | float]]:
         if self.label is None or self.box is None:
             return [{"present": "no", "score": self.score}]

@@ -1,1 +1,1 @@
-"""What the tasks that say where things are have in common: localize, landmarks and detect."""
+"""What the tasks that say where things are have in common."""

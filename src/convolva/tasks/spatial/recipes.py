@@ -1,4 +1,4 @@
-"""The part of a recipe that the three tasks share, and the measurements of the data that they choose the rest from."""
+"""The part of a recipe that these tasks share, and the measurements of the data that they choose the rest from."""
 
 from __future__ import annotations
 
@@ -61,12 +61,12 @@ class LabelSizes:
         """As near to `needed` as the limits allow. Images gain from being enlarged, but only up to a point."""
         own = float(np.median(self.sizes.max(1)))
         side = min(max(needed, min(least, own), 4 * STEP), most, max(2 * own, 4 * STEP))
-        return _multiple(max(side, min(side * enlargement, own, LARGEST)))
+        return multiple(max(side, min(side * enlargement, own, LARGEST)))
 
     def shape(self, longer: int) -> Size:
         """The smallest input with this longer side in which nearly all the images are as large as they can be."""
         width, height = np.percentile(self.sizes / self.sizes.max(1, keepdims=True), 85, axis=0)
-        longer = max(2 * STEP, _multiple(longer))
+        longer = max(2 * STEP, multiple(longer))
         # Rounded up, unless that would be almost all padding.
         sides = (STEP * math.ceil(longer * side / max(width, height) / STEP - 0.05) for side in (height, width))
         rows, columns = (max(2 * STEP, side) for side in sides)
@@ -83,13 +83,22 @@ def wants_standardising(recipe: Recipe) -> bool:
 
 
 def starting_recipe(
-    dataset: Dataset, options: Options, *, model: str, size: Size, effort: float, loss: str, augmentation: Augmentation
+    dataset: Dataset,
+    options: Options,
+    *,
+    model: str,
+    size: Size,
+    effort: float,
+    loss: str,
+    augmentation: Augmentation,
+    crops: int = 0,
 ) -> Recipe:
     """A head on cached features, and then fine-tuning, unless the backbone is the large one.
 
     A run has `effort / sqrt(images)` epochs: more images take longer, but each needs to be seen less often.
+    With tiles, each of an image's `crops` counts as an image.
     """
-    count, scratch = len(dataset.samples), options.transfer == "none"
+    images, count, scratch = len(dataset.samples), len(dataset.samples) * (crops or 1), options.transfer == "none"
     frozen = options.transfer == "head" or (is_large(model) and not options.transfer)
     usual = min(max(round(effort * (HEAD_EFFORT if frozen else 1) / math.sqrt(count)), 10), 300) * (3 if scratch else 1)
     epochs = options.epochs or usual
@@ -97,6 +106,7 @@ def starting_recipe(
         model=model,
         size=size,
         fit="letterbox",
+        crops=crops,
         transfer="partial",
         frozen=2,
         epochs=epochs,
@@ -109,9 +119,9 @@ def starting_recipe(
         clip=10.0,
         ema=0.15,
         augmentation=augmentation,
-        validation=min(0.2, max(0.1, 10 / count)),
+        validation=min(0.2, max(0.1, 10 / images)),
         validate_every=1 if options.minutes is not None else math.ceil(epochs / (4 if count < 200 or frozen else 8)),
-        reasons={"epochs": f"for {counted(count, 'image')}", "transfer": "edges and textures are learned already"},
+        reasons={"epochs": f"for {counted(images, 'image')}", "transfer": "edges and textures are learned already"},
     )
     if frozen:
         recipe = recipe.but("fine-tuning this network would take many times as long", transfer="head")
@@ -123,5 +133,5 @@ def starting_recipe(
     return replace(recipe, lr=5e-4) if recipe.loss == "squared" and not scratch else recipe
 
 
-def _multiple(length: float) -> int:
+def multiple(length: float) -> int:
     return STEP * round(length / STEP)

@@ -1,4 +1,4 @@
-"""What the three scorers have in common."""
+"""What these scorers have in common."""
 
 from __future__ import annotations
 

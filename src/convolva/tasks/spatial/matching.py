@@ -1,27 +1,32 @@
 """Objects that were found, matched to those that were labelled, by COCO's rules.
 
-`COCOeval` visits every pair of boxes in Python at each IoU level, and prints as it goes. Here only the pairs that
+`COCOeval` visits every pair in Python at each IoU level, and prints as it goes. Here only the pairs that
 overlap are visited, and the tests hold the result to `COCOeval`'s.
 """
 
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from convolva.data.records import VOID
+
 if TYPE_CHECKING:
     from convolva.data.records import Instance, Sample
-    from convolva.tasks.detect.decoder import DetectedObject
+    from convolva.tasks.spatial.objects import DetectedObject
 
 RECALLS = np.linspace(0, 1, 101)
 LEVELS = np.linspace(0.5, 0.95, 10)  # of IoU
 _COCO_LIMIT = 100  # objects of a class in an image
 _ROWS = 256  # of a table of overlaps at a time
+
+# Of some objects of the image with this number, what pycocotools takes the IoU of: boxes, or masks.
+Shapes = Callable[[int, Any], Any]
 
 
 @dataclass(frozen=True)
@@ -71,7 +76,18 @@ class Matches:
         return curves
 
 
-def match(found: Sequence[Sequence[DetectedObject]], samples: Sequence[Sample], names: Sequence[str]) -> Matches:
+def boxes_of(image: int, objects: Sequence[DetectedObject] | Sequence[Instance]) -> np.ndarray:
+    boxes = np.array([one.box for one in objects], float).reshape(-1, 4)
+    boxes[:, 2:] -= boxes[:, :2]
+    return boxes
+
+
+def match(
+    found: Sequence[Sequence[DetectedObject]],
+    samples: Sequence[Sample],
+    names: Sequence[str],
+    shapes: Shapes = boxes_of,
+) -> Matches:
     index = {name: label for label, name in enumerate(names)}
     labelled = np.zeros((len(samples), len(names)), int)
     truth: dict[tuple[int, int], list[Instance]] = defaultdict(list)
@@ -80,6 +96,9 @@ def match(found: Sequence[Sequence[DetectedObject]], samples: Sequence[Sample], 
             if instance.label in index:
                 truth[index[instance.label], image].append(instance)
                 labelled[image, index[instance.label]] += not instance.ignore
+            elif instance.label == VOID and instance.ignore:
+                for label in range(len(names)):
+                    truth[label, image].append(instance)
     claims: dict[tuple[int, int], list[DetectedObject]] = defaultdict(list)
     for image, objects in enumerate(found):
         for one in sorted(objects, key=lambda one: -one.score):
@@ -91,20 +110,23 @@ def match(found: Sequence[Sequence[DetectedObject]], samples: Sequence[Sample], 
     score = np.array([one.score for objects in groups.values() for one in objects], float)
     order = np.argsort(-score, kind="stable")
     label, image = np.array([group for group in groups for _ in groups[group]], int).reshape(-1, 2)[order].T
-    outcomes = (_assign(objects, truth[group]) for group, objects in groups.items())
+    outcomes = (
+        _assign(shapes(group[1], objects), shapes(group[1], truth[group]), [one.ignore for one in truth[group]])
+        for group, objects in groups.items()
+    )
     right, excused = np.concatenate([np.empty((2, len(LEVELS), 0), bool), *outcomes], 2)[..., order]
     return Matches(image, label, score[order], right, excused, labelled)
 
 
-def _assign(found: Sequence[DetectedObject], truth: Sequence[Instance]) -> np.ndarray:
+def _assign(found: Any, truth: Any, ignored: list[bool]) -> np.ndarray:
     """`right` and `excused`, stacked, for the objects of one class in one image.
 
     Best first, each takes the free label that it overlaps most. Failing that, any crowd that it lies on excuses it.
     """
     right, excused = outcome = np.zeros((2, len(LEVELS), len(found)), bool)
-    crowd = np.array([one.ignore for one in truth], bool)
+    crowd = np.array(ignored, bool)
     free, levels = np.tile(~crowd, (len(LEVELS), 1)), np.arange(len(LEVELS))
-    for row, overlaps in _overlaps(found, truth):
+    for row, overlaps in _overlaps(found, truth, ignored):
         near = np.flatnonzero(overlaps >= LEVELS[0])[::-1]  # of equal overlaps, COCO takes the last
         enough = overlaps[near] >= LEVELS[:, None]
         offers = overlaps[near] * (enough & free[:, near])
@@ -114,16 +136,10 @@ def _assign(found: Sequence[DetectedObject], truth: Sequence[Instance]) -> np.nd
     return outcome
 
 
-def _overlaps(found: Sequence[DetectedObject], truth: Sequence[Instance]) -> Iterator[tuple[int, np.ndarray]]:
+def _overlaps(found: Any, truth: Any, crowd: list[bool]) -> Iterator[tuple[int, np.ndarray]]:
     """For each object that reaches the lowest level with some label, its row and its IoU with them all."""
     from pycocotools.mask import iou
 
-    if not truth:
-        return
-    ours, theirs = (np.array([one.box for one in boxes], float) for boxes in (found, truth))
-    for boxes in (ours, theirs):
-        boxes[:, 2:] -= boxes[:, :2]
-    crowd = [one.ignore for one in truth]
-    for start in range(0, len(ours), _ROWS):
-        table = iou(ours[start : start + _ROWS], theirs, crowd)
+    for start in range(0, len(found) if crowd else 0, _ROWS):
+        table = iou(found[start : start + _ROWS], truth, crowd)
         yield from ((start + row, table[row]) for row in np.flatnonzero(table.max(1) >= LEVELS[0]).tolist())

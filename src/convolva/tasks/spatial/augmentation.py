@@ -1,4 +1,4 @@
-"""A detector's data augmentation, chosen by how far its boxes vary."""
+"""Data augmentation for objects, chosen by how far their boxes vary."""
 
 from __future__ import annotations
 
@@ -16,13 +16,21 @@ CLOSE_UP = 0.3  # of the image's side; a larger object has its size from the fra
 ENOUGH = 100  # boxes to tell by
 
 
-def augmentation_for(labels: np.ndarray, sides: np.ndarray) -> tuple[Augmentation, str]:
-    """From each box's class and its width and height as shares of the image. Also returns the reason."""
+def _spread_and_lean(labels: np.ndarray, sides: np.ndarray) -> tuple[float, float]:
     classes = [np.log(sides[labels == label]) for label in np.unique(labels)]
     spread = float(np.average([logs.mean(1).std() for logs in classes], weights=[len(logs) for logs in classes]))
-    lean = max(abs(np.mean(logs[:, 0] - logs[:, 1])) for logs in classes)
-    telling = len(labels) >= ENOUGH and np.median(sides) < CLOSE_UP
-    from_above = bool(telling and spread < ONE_DISTANCE and lean < NO_WAY_UP)
+    return spread, max(abs(np.mean(logs[:, 0] - logs[:, 1])) for logs in classes)
+
+
+def seen_from_above(labels: np.ndarray, sides: np.ndarray) -> bool:
+    """From each box's class and its width and height as shares of the image."""
+    spread, lean = _spread_and_lean(labels, sides)
+    return bool(len(labels) >= ENOUGH and np.median(sides) < CLOSE_UP and spread < ONE_DISTANCE and lean < NO_WAY_UP)
+
+
+def augmentation_for(labels: np.ndarray, sides: np.ndarray) -> tuple[Augmentation, str]:
+    """From the same. Also returns the reason."""
+    (spread, _), from_above = _spread_and_lean(labels, sides), seen_from_above(labels, sides)
     zoom = float(np.clip(spread, *ZOOMS))
     augmentation = Augmentation(
         mirror=True,

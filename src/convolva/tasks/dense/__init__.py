@@ -1,0 +1,1 @@
+"""What the tasks that answer for every pixel have in common: semantic and segment."""

@@ -1,0 +1,79 @@
+"""What the tasks that answer for every pixel share in learning: crops, and label images that follow their pixels."""
+
+from __future__ import annotations
+
+from abc import abstractmethod
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from convolva.data.outlines import UNKNOWN, painted
+from convolva.data.regions import LabelImage
+from convolva.tasks.config import Config, Settings
+from convolva.tasks.learner import Learner
+from convolva.tasks.spatial.crops import cropped
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from convolva.data.augment import Warp
+    from convolva.data.records import Dataset, Instance, Sample
+    from convolva.data.resize import Placement
+    from convolva.tasks.recipe import Recipe
+
+
+class DenseLearner(Learner[Settings]):
+    small_backbone = "resnet18"
+
+    def __init__(self, config: Config, recipe: Recipe, dataset: Dataset) -> None:
+        super().__init__(config, recipe, dataset)
+        self._labels: dict[Sample, LabelImage] = {}
+
+    @abstractmethod
+    def values(self, sample: Sample) -> list[int]:
+        """What each of its instances is in its label image."""
+
+    def crop(self, samples: Sequence[Sample], placements: Sequence[Placement], warp: Warp, seed: Sequence[int]) -> Warp:
+        return (
+            cropped(warp, self.window or warp.out_size, samples, placements, seed) if self.config.resize.tiled else warp
+        )
+
+    def classified(self, sample: Sample) -> Sequence[Instance]:
+        """With one class there is no other that a flip could turn it into."""
+        return sample.objects if len(set(self.config.names) - {self.background}) > 1 else ()
+
+    @property
+    def background(self) -> str | None:
+        """The name for what is not labelled, if it has one."""
+        return None
+
+    def label_images(self, samples: Sequence[Sample], placements: Sequence[Placement], warp: Warp) -> np.ndarray:
+        """(images, height, width), moved as the pixels were. What lies beyond an image is unknown."""
+        batch = []
+        for sample, placement, matrix in zip(samples, placements, warp.matrices, strict=True):
+            labels = self._label_image(sample, placement)
+            shrunk = np.diag([placement.width / labels.width, placement.height / labels.height, 1])
+            batch.append(
+                labels.warped(matrix @ np.vstack([placement.matrix, (0, 0, 1)]) @ shrunk, warp.out_size, UNKNOWN)
+            )
+        return np.stack(batch)
+
+    def _label_image(self, sample: Sample, placement: Placement) -> LabelImage:
+        """At the original's size, or at twice the network's scale if that is much less."""
+        if sample not in self._labels:
+            canvas = painted(sample, self.values(sample), placement.width, placement.height)
+            if (step := placement.width // (2 * placement.inner_width)) > 1:
+                height, width = (max(side // step, 1) for side in canvas.shape)
+                rows, columns = (
+                    ((np.arange(n) + 0.5) * side / n).astype(int)
+                    for n, side in zip((height, width), canvas.shape, strict=True)
+                )
+                canvas = canvas[rows[:, None], columns]
+            self._labels[sample] = LabelImage.of(canvas)
+        return self._labels[sample]
+
+
+def dice_loss(shared: Tensor, sizes: Tensor) -> Tensor:
+    """From the soft area that a prediction shares with its label, and the sum of their areas."""
+    return 1 - (2 * shared + 1) / (sizes + 1)

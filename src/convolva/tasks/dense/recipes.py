@@ -1,0 +1,147 @@
+"""The recipe of a task that answers for every pixel: the scale that its labels need, and whole images or tiles."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from convolva.data.augment import Augmentation
+from convolva.data.records import counted
+from convolva.data.resize import Tiling
+from convolva.tasks.recipe import Recipe
+from convolva.tasks.spatial.recipes import STEP, LabelSizes, multiple
+
+if TYPE_CHECKING:
+    from convolva.data.records import Dataset
+    from convolva.tasks.choices import Choices
+    from convolva.tasks.options import Options
+    from convolva.tasks.spatial.cells import Size
+
+WHOLE = 320, 512  # the least and the most of the longer side, where an image is seen whole
+TILES = 256, 512  # likewise, of a tile
+OVERLAP = 64  # pixels, at least
+CROWDED = 20  # things in an image, from which it is a field of them and not a picture of some
+COARSE, CLOSE_UP = 0.5, 160  # a picture of things could be shrunk to this scale, or to this side, and still show them
+STEP_PIXELS = 4 * 256 * 256
+STEPS = 300, 4000
+UPRIGHT = 0.1  # of an image's height, by which a class that has its place lies off the middle
+
+
+@dataclass(frozen=True)
+class Needs:
+    """What the labels ask of the input."""
+
+    measured: LabelSizes
+    scales: np.ndarray  # for each measured image, the least at which its labels are well resolved
+    scale: float  # for all of them together
+    things: float  # in the median image
+    context: float  # pixels of the original that a crop has to span
+    effort: float  # steps, for the square root of the crops that the images would make
+    words: str  # of the labels' size at some scale, which is formatted in
+    size: float  # that is stated, in pixels of the original
+
+    def spanned(self, scale: float) -> float:
+        """`context` in pixels of the input, as far as a crop affords it."""
+        return min(self.context * scale, TILES[0] - STEP / 2)
+
+    @property
+    def framed(self) -> bool:
+        """Whether things have their size from how each picture was framed, and not from a fixed magnification."""
+        sides = self.measured.sizes.max(1)
+        side = np.median(sides) * self.scale
+        if self.things >= CROWDED or (self.scale >= COARSE and side > CLOSE_UP):
+            return False
+        if np.log(sides).std() > 0.15 and len(sides) >= 10:  # then the images show which is the steadier
+            return bool(np.log(self.scales * sides).std() < np.log(self.scales).std() and side <= 2 * WHOLE[1])
+        return bool(side <= WHOLE[1])
+
+
+def dense_recipe(
+    dataset: Dataset, options: Options, choices: Choices, needs: Needs, model: str, loss: str, from_above: bool
+) -> tuple[Recipe, Size | None]:
+    """And the window that it trains on, if that is not the whole input. `from_above` is for images seen whole."""
+    measured, kept = needs.measured, choices.kept
+    sides, scratch = measured.sizes.max(1), options.transfer == "none"
+    tiled = kept.tiled if kept else not needs.framed
+    if tiled:
+        scale = kept.tiling.scale if kept and kept.tiling else _scale(needs.scale, float(np.median(sides)))
+        side = min(max(multiple(needs.spanned(scale) + STEP / 2), 4 * STEP), TILES[0])
+        height, width = (
+            int(np.clip(multiple(one * scale + STEP / 2 - 1), *TILES)) for one in np.median(measured.sizes, 0)[::-1]
+        )
+        size = (max(multiple(options.size), 2 * STEP),) * 2 if options.size else (height, width)
+        size = (kept.height, kept.width) if kept and options.size == max(kept.shape) else size
+        window = min(side, size[0]), min(side, size[1])
+        crops = max(round(np.mean(measured.sizes.prod(1)) * scale**2 / math.prod(window)), 1)
+    else:
+        size = window = measured.shape(options.size or measured.longer_side(np.median(sides) * needs.scale, *WHOLE))
+        scale, crops = max(size) / float(np.median(sides)), 1
+    count, batch = len(dataset.samples), int(np.clip(STEP_PIXELS // math.prod(window), 4, 8))
+    steps = np.clip(needs.effort * math.sqrt(count * crops * math.prod(window) / 256**2), *STEPS) * (
+        3 if scratch else 1
+    )
+    crops = int(np.clip(crops, math.ceil(8 * batch / count), max(steps * batch // (8 * count), 1))) if tiled else 1
+    usual = max(round(steps * batch / (count * crops)), 3)
+    epochs = options.epochs or usual
+    turned = not _have_their_place(measured) and (tiled or from_above)
+    recipe = Recipe(
+        model=model,
+        size=size,
+        fit="tiles" if tiled else "letterbox",
+        tiling=Tiling(round(scale, 4), min(max(multiple(needs.spanned(scale) / 3), OVERLAP), min(size) // 2)),
+        crops=crops if tiled else 0,
+        transfer="partial",
+        frozen=2,
+        freeze_batch_norm=True,
+        epochs=epochs,
+        usual_epochs=usual,
+        batch=batch,
+        loss=loss,
+        lr=4e-3,
+        backbone_lr=1.0 if scratch else 0.1,
+        weight_decay=0.05,
+        warmup=0.05,
+        clip=10.0,
+        ema=0.1,
+        augmentation=Augmentation(
+            mirror=True,
+            flip_vertical=turned,
+            quarter_turns=turned and (tiled or size[0] == size[1]),
+            scale=(0.75, 1.33),
+            stretch=0.2,
+            shift=0 if tiled else 0.05,
+            brightness=0.3,
+            contrast=0.1,
+            saturation=0.3,
+            border="grey",
+        ),
+        validation=min(0.2, max(0.1, 10 / count)),
+        validate_every=1 if options.minutes is not None else math.ceil(epochs / 3),
+        reasons={
+            "size": needs.words.format(needs.size * scale),
+            "epochs": f"for {counted(count, 'image')}",
+            "transfer": "edges and textures are learned already",
+            "augmentation": "nothing shows which way is up" if turned else "the images have a way up",
+        },
+    )
+    return replace(recipe), window if window != size else None
+
+
+def _scale(needed: float, side: float) -> float:
+    """A little shrinking would blur for little gain, and an image that fills a tile gains nothing by more."""
+    scale = min(max(needed, min(TILES[0] / side, 1)), 2)
+    return 1.0 if 0.7 < scale < 1.4 else round(scale, 2)
+
+
+def _have_their_place(measured: LabelSizes) -> bool:
+    """Whether some class keeps to the top or the bottom, as sky and road do."""
+    heights: dict[str, list[float]] = {}
+    for sample, (_, height) in zip(measured.samples, measured.sizes, strict=True):
+        for one in sample.objects:
+            heights.setdefault(one.label, []).append(np.mean((one.box or ())[1::2]) / height - 0.5)
+    return any(
+        abs(np.mean(own)) > max(UPRIGHT, 3 * np.std(own) / len(own) ** 0.5) for own in heights.values() if len(own) >= 8
+    )

@@ -1,0 +1,12 @@
+"""What an instance segmentation model stores under `settings` in its `config.json`."""
+
+from dataclasses import dataclass
+
+from convolva.tasks.config import Count
+
+
+@dataclass(frozen=True)
+class SegmentSettings:
+    coarsest: Count  # the stride of the deepest map that the head takes
+    crop: list[int] | None  # the height and width of what it trains on, if that is less than the input
+    radius: float  # of a typical object, in pixels of the input. The network gives each one's as a multiple of it.

@@ -1,0 +1,110 @@
+"""How a class for every pixel is learned: cross-entropy and Dice, at a scale that keeps the thinnest labels."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, replace
+from typing import TYPE_CHECKING
+
+import numpy as np
+import torch
+
+from convolva.data.outlines import UNKNOWN, regions_of
+from convolva.data.regions import Region
+from convolva.errors import InputError
+from convolva.tasks.dense.cells import pixels_of
+from convolva.tasks.dense.head import DenseHead
+from convolva.tasks.dense.learner import DenseLearner, dice_loss
+from convolva.tasks.dense.measurements import perimeter
+from convolva.tasks.dense.recipes import Needs, dense_recipe
+from convolva.tasks.semantic.settings import SemanticSettings
+from convolva.tasks.spatial.recipes import LabelSizes
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from convolva import nets
+    from convolva.data.augment import Warp
+    from convolva.data.records import Dataset, Sample
+    from convolva.data.resize import Placement
+    from convolva.data.statistics import DatasetStatistics
+    from convolva.tasks.choices import Choices
+    from convolva.tasks.config import Config
+    from convolva.tasks.network import Head
+    from convolva.tasks.options import Options
+    from convolva.tasks.recipe import Recipe
+
+THIN = 6  # pixels thick that the input leaves a thin region, if the original has as many
+MOST_CLASSES = 256
+FIRST_ODDS = -2.0  # the logit of each class against the background, which most pixels are
+
+
+class SemanticLearner(DenseLearner[SemanticSettings]):
+    settings_type = SemanticSettings
+    losses = ("dice",)
+    renewed = ("crop",)
+
+    @classmethod
+    def propose(cls, dataset: Dataset, statistics: DatasetStatistics, options: Options, choices: Choices) -> Recipe:
+        if len(dataset.names) > MOST_CLASSES:
+            raise InputError(
+                f"{dataset.source} has {len(dataset.names):,} classes, and pixels can have {MOST_CLASSES}."
+            )
+        measured = LabelSizes.of(dataset)
+        thicknesses = [_thicknesses(one, *size) for one, size in zip(measured.samples, measured.sizes, strict=True)]
+        thin = float(np.percentile(np.concatenate(thicknesses), 20))
+        needs = Needs(
+            measured,
+            scales=THIN / np.array(list(map(np.median, thicknesses))),
+            scale=min(THIN / thin, 1),
+            things=1,
+            context=np.inf,
+            effort=22,
+            words="thin regions are then {:.0f} pixels thick",
+            size=thin,
+        )
+        model = options.model or cls.small_backbone
+        recipe, window = dense_recipe(dataset, options, choices, needs, model, "dice", from_above=False)
+        return replace(recipe, settings=asdict(SemanticSettings(32, window and list(window))))
+
+    @staticmethod
+    def head(config: Config, settings: SemanticSettings, backbone: nets.Network) -> Head:
+        return DenseHead(config, backbone, settings.coarsest, [0.0, *[FIRST_ODDS] * (len(config.names) - 1)])
+
+    @property
+    def window(self) -> tuple[int, int] | None:
+        return (self.settings.crop[0], self.settings.crop[1]) if self.settings.crop else None
+
+    @property
+    def background(self) -> str:
+        return self.config.names[0]
+
+    def values(self, sample: Sample) -> list[int]:
+        names = self.config.names
+        return [names.index(one.label) if one.label in names else UNKNOWN for one in sample.instances]
+
+    def targets(self, samples: Sequence[Sample], placements: Sequence[Placement], warp: Warp) -> dict[str, np.ndarray]:
+        return {"classes": self.label_images(samples, placements, warp)}
+
+    def loss(self, maps: Sequence[Tensor], targets: Mapping[str, Tensor]) -> Tensor:
+        """Dice over the batch goes by area, as the metric does. Dice image by image keeps a thin crack in sight."""
+        logs = pixels_of(torch, maps[0], len(self.config.names)).flatten(2).log_softmax(1)
+        classes = targets["classes"].flatten(1)[:, None]
+        wanted, known = (
+            (classes == torch.arange(logs.shape[1], device=logs.device)[:, None]).float(),
+            classes != UNKNOWN,
+        )
+        cross_entropy = -(logs * wanted).sum() / known.sum().clamp(min=1)
+        found, wanted = logs[:, 1:].exp() * known, wanted[:, 1:]
+        shared, labelled = (found * wanted).sum(2), wanted.sum(2)
+        sizes, present = found.sum(2) + labelled, labelled > 0
+        by_batch = dice_loss(shared.sum(0), sizes.sum(0))[present.any(0)]
+        by_image = dice_loss(shared, sizes)[present]
+        return cross_entropy + sum(part.sum() / max(len(part), 1) for part in (by_batch, by_image)) / 2
+
+
+def _thicknesses(sample: Sample, width: int, height: int) -> list[float]:
+    """Of each class in the image: twice its area over its perimeter, which for a ribbon is its width."""
+    regions = list(zip(sample.objects, regions_of(sample.objects, width, height), strict=True))
+    classes = (Region.union(region for one, region in regions if one.label == name) for name in set(sample.classes))
+    return [2 * one.area / perimeter(one.bitmap()) if one else 1.0 for one in classes]

@@ -1,0 +1,11 @@
+"""What a semantic segmentation model stores under `settings` in its `config.json`."""
+
+from dataclasses import dataclass
+
+from convolva.tasks.config import Count
+
+
+@dataclass(frozen=True)
+class SemanticSettings:
+    coarsest: Count  # the stride of the deepest map that the head takes
+    crop: list[int] | None  # the height and width of what it trains on, if that is less than the input
