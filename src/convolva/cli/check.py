@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from convolva.cli.options import Data, JsonFlag, LabelColumnFlag
+from convolva.cli.options import Data, IgnoreFlag, JsonFlag, LabelColumnFlag
 from convolva.host.console import printable, progress
 
 
@@ -17,6 +17,10 @@ def check(
         typer.Option(metavar="RULE", help="A CSV column or a pattern on file names; report groups that span splits."),
     ] = None,
     label_column: LabelColumnFlag = None,
+    task_name: Annotated[
+        str | None, typer.Option("--task", metavar="TASK", help="Read the labels as `train` would for this task.")
+    ] = None,
+    ignore: IgnoreFlag = None,
     as_json: JsonFlag = False,
 ) -> None:
     """Look for unreadable images, duplicates, leaks between splits and bad labels. No file is changed."""
@@ -26,8 +30,10 @@ def check(
     from convolva.data.prepare import inspect
     from convolva.data.records import counted, some_of
 
-    dataset = read_dataset(data, label_column=label_column)
-    task = tasks.choose(dataset)
+    dataset = read_dataset(
+        data, tasks.named(task_name).labels if task_name else None, label_column, ignore=ignore or ()
+    )
+    task = tasks.choose(dataset, task_name)
     dataset = task.scorer.prepare(dataset)
     with progress("Checking", len(dataset.samples)) as advance:
         checked = inspect(dataset, group, advance)

@@ -28,3 +28,5 @@ def export(
     print(f"  {'images':<10} uint8, batch x {height} x {width} x {channels}, resized as the file's metadata says.")
     for name, meaning in {**loaded.decoder.meanings, **(Familiarity.meanings if unfamiliar else {})}.items():
         print(f"  {name:<10} {meaning}")
+    if loaded.decoder.steps():
+        print("The metadata's `steps` say how to get from those to the answer for a whole image.")

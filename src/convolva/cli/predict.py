@@ -7,8 +7,16 @@ from typing import Annotated
 
 import typer
 
-from convolva.cli.options import DeviceFlag, JsonFlag, ModelName, PrecisionFlag, ThresholdFlag, WeightsFlag, thresholds
-from convolva.errors import InputError
+from convolva.cli.options import (
+    DeviceFlag,
+    JsonFlag,
+    ModelName,
+    PrecisionFlag,
+    ThresholdFlag,
+    TileFlag,
+    WeightsFlag,
+    thresholds,
+)
 
 
 def predict(
@@ -16,20 +24,27 @@ def predict(
     images: Annotated[list[str], typer.Argument(metavar="IMAGE_OR_FOLDER...", help="Subfolders are searched too.")],
     as_json: JsonFlag = False,
     csv: Annotated[Path | None, typer.Option(metavar="FILE", help="Also write the predictions as a table.")] = None,
+    counts: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Also write how many of each class each image has.")
+    ] = None,
+    masks: Annotated[Path | None, typer.Option(metavar="DIR", help="Also write each image's mask, as a PNG.")] = None,
+    pixel_size: Annotated[
+        str | None, typer.Option(metavar="LENGTH", help="The side of a pixel, such as 0.05mm, for --csv to measure in.")
+    ] = None,
     draw: Annotated[Path | None, typer.Option(metavar="DIR", help="Also draw each prediction on its image.")] = None,
     explain: Annotated[
         Path | None, typer.Option(metavar="DIR", help="Also draw a heatmap of what each prediction rests on.")
     ] = None,
     threshold: ThresholdFlag = None,
+    tile: TileFlag = None,
     precision: PrecisionFlag = "fast",
     device: DeviceFlag = "cpu",
     weights: WeightsFlag = None,
 ) -> None:
     """Run a model on images, and print one prediction a line."""
-    from convolva.cli.answers import print_answers
+    from convolva.cli.answers import Files, print_answers
     from convolva.model import load
 
-    if draw and explain and draw.resolve() == explain.resolve():
-        raise InputError(f"--draw and --explain would write the same files in {draw}. Give each a folder of its own.")
-    predictor = load(model, precision=precision, device=device, weights=weights)
-    print_answers(predictor, images, as_json, thresholds(threshold), csv, draw, explain)
+    files = Files(csv, counts, draw, explain, masks)
+    predictor = load(model, precision=precision, device=device, weights=weights, tile=tile)
+    print_answers(predictor, images, as_json, thresholds(threshold), files, pixel_size)

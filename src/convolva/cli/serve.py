@@ -4,7 +4,7 @@ from typing import Annotated, Any
 
 import typer
 
-from convolva.cli.options import DeviceFlag, ModelName, PrecisionFlag, ThresholdFlag, WeightsFlag, thresholds
+from convolva.cli.options import DeviceFlag, ModelName, PrecisionFlag, ThresholdFlag, TileFlag, WeightsFlag, thresholds
 
 
 def _limit(metavar: str, text: str) -> Any:
@@ -23,6 +23,7 @@ def serve(
     max_memory: Annotated[int, _limit("MB", "The memory that decoding one image may take.")] = 600,
     max_queue: Annotated[int, _limit("N", "Requests at once, beyond which they are refused.")] = 256,
     threshold: ThresholdFlag = None,
+    tile: TileFlag = None,
     precision: PrecisionFlag = "fast",
     device: DeviceFlag = "cpu",
     weights: WeightsFlag = None,
@@ -31,6 +32,6 @@ def serve(
     from convolva.model import load
     from convolva.serve import Limits, run
 
-    loaded = load(model, precision=precision, device=device, weights=weights)
+    loaded = load(model, precision=precision, device=device, weights=weights, tile=tile)
     limits = Limits(max_megabytes, max_megapixels, max_queue, memory=max_memory)
     run(loaded, host, port, limits, thresholds(threshold), allow_host or ())

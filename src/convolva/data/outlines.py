@@ -45,7 +45,8 @@ def _with_outlines_only(dataset: Dataset) -> Dataset:
         return one if one.outlined or not one.box else replace(one, mask=Mask.filling(one.box), ignore=True)
 
     lacking = [sample.name for sample in dataset.samples for one in sample.objects if not one.outlined]
-    message = f"boxes and lines have no outline, so their pixels are neither learnt nor scored: {counted(len(lacking), 'shape')}"
+    message = "boxes and lines have no outline, so their pixels are neither learnt nor scored: "
+    message += counted(len(lacking), "shape")
     findings = [Finding("reduced", message, tuple(dict.fromkeys(lacking)))] if lacking else []
     samples = tuple(replace(sample, instances=tuple(map(known, sample.boxed))) for sample in dataset.samples)
     present = {name for sample in samples for name in sample.classes}

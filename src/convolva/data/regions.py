@@ -1,4 +1,4 @@
-"""Sets of pixels as runs down the columns, as COCO's RLE has them. Their memory grows with the outline, not the area."""
+"""Sets of pixels as runs down the columns, as in COCO's RLE. Their memory grows with the outline, not the area."""
 
 from __future__ import annotations
 

@@ -181,7 +181,8 @@ class Resize:
         elif self.tiled and self.tiling:
             scale, step = self.tiling.scale, [self.tile_step(side) for side in (self.width, self.height)]
             steps += [
-                f"Resize its 8-bit pixels to w = int(width * {scale} + 0.5) and h = int(height * {scale} + 0.5) {method}.",
+                f"Resize its 8-bit pixels to w = int(width * {scale} + 0.5) and h = int(height * {scale} + 0.5) "
+                f"{method}.",
                 f"Cut it into tiles of width {self.width} and height {self.height}, filled with {PADDING} beyond the "
                 f"image. Their left edges are range(0, last, {step[0]}) and last, where last = max(0, {TILE_GRID} * "
                 f"ceil((w - {self.width}) / {TILE_GRID})). Their top edges are range(0, last, {step[1]}) and last, "

@@ -36,7 +36,7 @@ class Scenes:
         seen = inverse_map(warp.matrices) @ [[0, width, 0, width], [0, 0, height, height], [1, 1, 1, 1]]
         corners = np.floor(seen.min(2)).astype(int) - 1
         across, down = (np.ceil(seen.max(2)).astype(int) + 1 - corners).max(0)
-        parts = [self._part(index, *corner, across, down) for index, corner in zip(indices, corners, strict=True)]
+        parts = [self._part(index, x, y, across, down) for index, (x, y) in zip(indices, corners, strict=True)]
         matrices = [shifted_map(matrix, corner, (0, 0)) for matrix, corner in zip(warp.matrices, corners, strict=True)]
         return replace(warp, matrices=np.stack(matrices)).images(np.stack(parts))
 

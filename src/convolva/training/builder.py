@@ -140,8 +140,9 @@ def _starting_weights(network: str, run: TrainingRun) -> nets.Weights:
     record, (head, own) = folder.weights_record(weights.file), _glance(weights.file)
     if head & {"pyramid", "where", "path"}:
         raise InputError(
-            f"{weights.file} holds a whole model that finds boxes, masks or keypoints, and --weights takes a classifier's. "
-            f"To go on from that model, give its folder: --from {weights.file.parent if record else 'MODEL'}."
+            f"{weights.file} holds a whole model that finds boxes, masks or keypoints, and --weights takes a "
+            f"classifier's. To go on from that model, give its folder: "
+            f"--from {weights.file.parent if record else 'MODEL'}."
         )
     if own and not record:
         return weights.normalised(*own)

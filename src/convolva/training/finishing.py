@@ -92,7 +92,8 @@ def _cost(model: Model, nbytes: int, setup: Setup) -> str:
     pixels = setup.images.store.take(setup.images.train[:1])
     seconds = min(timeit.repeat(partial(model.maps, pixels), number=1, repeat=3))
     size = f"{nbytes / 1e6:,.1f} MB" if nbytes >= 1e6 else f"{nbytes / 1e3:.0f} kB"
-    cost = f"The model is {size}, and takes {seconds * 1000:,.1f} ms {'a tile' if model.config.resize.tiled else 'an image'} here."
+    each = "a tile" if model.config.resize.tiled else "an image"
+    cost = f"The model is {size}, and takes {seconds * 1000:,.1f} ms {each} here."
     smaller = f" --model {setup.learner.small_backbone} gives a smaller and faster one."
     return cost + smaller * is_large(model.config.network)
 

@@ -44,7 +44,9 @@ def propose_recipe(
             raise InputError(f"{flag(name)} does not apply to this task. Leave it out.")
 
     def propose(implied: Options) -> Recipe:
-        return learner.propose(dataset, statistics, implied, replace(choices, kept=origin and origin.config.resize))
+        return learner.propose(
+            dataset, statistics, implied, replace(choices, kept=origin.config.resize if origin else None)
+        )
 
     return _overruled(partial(_continued, origin, learner, propose) if origin else propose, options)
 

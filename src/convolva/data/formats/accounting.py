@@ -125,8 +125,10 @@ def _named(text: str, stems: set[str]) -> int:
 
 
 def _is_ours(file: Path, text: str) -> bool:
-    """What `predict --csv` wrote, or a model's record of its training."""
-    return file.name in ("training.json", "metrics.csv") or bool(re.match(r"image,.*,error(,\"?score_|\r?\n)", text))
+    """What `predict` wrote, or a model's record of its training."""
+    return file.name in ("training.json", "metrics.csv") or bool(
+        re.match(r"image,.*,(error(,\"?score_|(,unfamiliar)?\r?\n)|total\r?\n)", text)
+    )
 
 
 def _cure(tree: Tree, file: Path) -> str:

@@ -75,6 +75,6 @@ def _shape(label: str, kind: str, points: list[tuple[float, float]], bitmap: str
     outline = (shapes.line if kind in _LINES else shapes.polygon)(label, points)
     if kind == "mask":  # its two points are the first and last pixels of a PNG file, in base 64
         (x0, y0), (x1, y1) = points
-        region = Region.of(read_values(base64.b64decode(bitmap)).any(2), int(x0), int(y0)) if bitmap else NOWHERE
+        region = Region.of(read_values(base64.b64decode(bitmap)).max(2) > 0, int(x0), int(y0)) if bitmap else NOWHERE
         return shapes.painted(label, region) or shapes.line(label, [(x0, y0), (x1 + 1, y1 + 1)])
     return Instance(label, outline.box) if kind == "rectangle" else outline

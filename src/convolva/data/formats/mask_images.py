@@ -115,10 +115,10 @@ def _read_all(collector: Collector, pairs: Pairs) -> dict[Path, MaskPixels]:
         shapes = [header.width / header.height, header.height / header.width][: 1 + header.sideways]
         sizes = {(mask.labels.width, mask.labels.height): file for file, mask in masks.items()}
         for (width, height), file in sizes.items():
-            if len(sizes) > 1 or not np.isclose(width / height, shapes, rtol=0.01).any():
-                if (width, height) != (header.width, header.height):
-                    size = f"{header.width} x {header.height}"
-                    return "bad-size", f"it has {size} pixels, and its mask {file} has {width} x {height}"
+            scaled = len(sizes) == 1 and np.isclose(width / height, shapes, rtol=0.01).any()
+            if (width, height) != (header.width, header.height) and not scaled:
+                size = f"{header.width} x {header.height}"
+                return "bad-size", f"it has {size} pixels, and its mask {file} has {width} x {height}"
         return masks
 
     masks: dict[Path, MaskPixels] = {}

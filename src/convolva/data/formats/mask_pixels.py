@@ -48,7 +48,7 @@ def read_mask(file: Path) -> MaskPixels:
         if pages := stored.others():
             raise ValueError(f"it has {pages}; save each image and each mask as a file of its own")
         pixels, lossy = stored.read(), stored.coarseness > 0 and file.suffix.lower() != ".gif"
-        values, encoding = (_numbers(pixels), "grey") if isinstance(pixels, Raster) else _codes(pixels, lossy)
+        values, encoding = _codes(pixels, lossy)
         colours = pixels.getpalette() if isinstance(pixels, Image.Image) and encoding == "palette" else None
     values = upright(values, stored.header)
     labels = LabelImage.of(values)
@@ -78,7 +78,9 @@ def _numbers(raster: Raster) -> np.ndarray:
     )
 
 
-def _codes(image: Image.Image, lossy: bool) -> tuple[np.ndarray, Encoding]:
+def _codes(image: Image.Image | Raster, lossy: bool) -> tuple[np.ndarray, Encoding]:
+    if isinstance(image, Raster):
+        return _numbers(image), "grey"
     if image.mode == "P":
         return np.asarray(image), "palette"
     if image.mode in ("1", "L"):

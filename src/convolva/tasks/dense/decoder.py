@@ -1,4 +1,4 @@
-"""A decoder for a network that gives one map at its input's size. What it keeps of an image is as large as the answer."""
+"""A decoder for a network that gives one map at its input's size, and the answers that it gives."""
 
 from __future__ import annotations
 

@@ -19,10 +19,10 @@ SAME, SAME_ACROSS = 0.5, 0.75  # the IoU from which two boxes are one object, of
 TOUCHING = 4  # pixels from a tile's edge, within which a box may have been cut by it
 
 STEPS = [  # for whoever uses an exported model
-    "Add each tile's left and top to its boxes. Two boxes of different tiles are one object if, clipped to the part that "
-    f"both tiles see, each is the other's best match, with an IoU of {SAME} or more ({SAME_ACROSS} across classes).",
-    "Keep an object if one of its boxes has its centre on its own tile's side of the middle of every overlap, or within "
-    f"{TOUCHING} pixels of that.",
+    "Add each tile's left and top to its boxes. Two boxes of different tiles are one object if, clipped to the part "
+    f"that both tiles see, each is the other's best match, with an IoU of {SAME} ({SAME_ACROSS} across classes).",
+    "Keep an object if one of its boxes has its centre on its own tile's side of the middle of every overlap, or "
+    f"within {TOUCHING} pixels of that.",
     "Take its box that is farthest from those edges of its tile that lie inside the image. If even that is within "
     f"{TOUCHING} pixels of one, take the box around them all, with their highest score.",
 ]

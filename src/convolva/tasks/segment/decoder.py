@@ -1,4 +1,4 @@
-"""Each pixel says whether it is of an object, and where that object's centre is. `grouping.py` makes objects of them."""
+"""Each pixel says whether it is of an object, and where its centre is. `grouping.py` makes objects of them."""
 
 from __future__ import annotations
 
@@ -74,8 +74,7 @@ class SegmentDecoder(DenseDecoder[SegmentSettings]):
     settings_type = SegmentSettings
     meanings: ClassVar = {
         "maps": "For each pixel: the logit that it is of an object; the x and y from it to that object's centre, in "
-        "radii; the logarithm of the radius over the one in `settings`; and a logit for each of `names`. The metadata's "
-        "`steps` make objects of them."
+        "radii; the logarithm of the radius over the one in `settings`; and a logit for each of `names`."
     }
 
     def decode(self, xp: ModuleType, maps: Sequence[Array]) -> dict[str, Array]:
@@ -89,22 +88,11 @@ class SegmentDecoder(DenseDecoder[SegmentSettings]):
         slope, offset = self.config.calibration
         return [
             self._first_step("maps"),
-            f"Take the pixels whose channel 0 is above 0. Each has the radius r = {self.settings.radius} * exp(channel "
-            "3), and aims at its own x and y plus r times channels 1 and 2.",
-            "Round each aim, and clip it to the map. A pixel leads to the one that it aims at if that was taken, and "
-            f"otherwise to itself. Follow {2**grouping.DOUBLINGS} leads: the last pixel's rounded aim is the sink. A "
-            "sink's votes are the pixels that end in it, and its radius is the mean of theirs.",
-            f"From the sink with the most votes down to those with {grouping.FEWEST}, row by row among equals: one that "
-            f"is still free claims the free sinks within max({grouping.REACH} * its radius, 1.5), itself included.",
-            f"It is an object if those have {grouping.LEAST_SHARE} * pi * its radius ** 2 votes or more. Any sink that no "
-            f"object has claimed joins the nearest object, if that is within {grouping.ADOPTION} of the object's radii.",
-            "An object's class is the commonest argmax of its pixels' channels from 4 on. With R = sqrt(its pixels / pi), "
-            "its raw score is mean(sigmoid(channel 0)) * exp(-mean(the distance of an aim from the mean aim) / R - "
-            "abs(log(mean(r) / R))).",
-            f"Its score is sigmoid({slope} * logit(raw score) + {offset}). Keep it if that reaches its class's threshold "
-            "(in `thresholds`, or else `threshold`).",
-            "Resize its mask of 0 and 1 to the original's size bilinearly, with half-pixel centres and no antialiasing, "
-            "and keep what is above 0.5.",
+            *grouping.steps(self.settings.radius),
+            f"Its score is sigmoid({slope} * logit(raw score) + {offset}). Keep it if that reaches its class's "
+            "threshold (in `thresholds`, or else `threshold`).",
+            "Resize its mask of 0 and 1 to the original's size bilinearly, with half-pixel centres and no "
+            "antialiasing, and keep what is above 0.5.",
         ]
 
     def assembled(self, strips: Strips, placement: Placement) -> dict[str, np.ndarray]:

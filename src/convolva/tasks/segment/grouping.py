@@ -9,6 +9,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import pairwise
 
 import numpy as np
 
@@ -53,11 +54,29 @@ def groups(strips: Strips, placement: Placement, radius: float) -> Iterator[Grou
     owners = _owners(pixels, *placement.inner_size)
     order = np.argsort(owners, kind="stable")
     bounds = np.searchsorted(owners[order], np.arange(owners.max(initial=-1) + 2))
-    for rows in (order[start:stop] for start, stop in zip(bounds, bounds[1:], strict=False) if start < stop):
+    for rows in (order[start:stop] for start, stop in pairwise(bounds) if start < stop):
         places = pixels.places[rows]
         if region := _in_original(places, placement):
             score = _score(places, pixels.offsets[rows], pixels.radii[rows], pixels.logits[rows])
             yield Group(int(np.bincount(pixels.classes[rows]).argmax()), score, region)
+
+
+def steps(radius: float) -> list[str]:
+    """`groups` in words, for whoever uses an exported model."""
+    return [
+        f"Take the pixels whose channel 0 is above 0. Each has the radius r = {radius} * exp(channel 3), and aims at "
+        "its own x and y plus r times channels 1 and 2.",
+        "Round each aim, and clip it to the map. A pixel leads to the one that it aims at if that was taken, and "
+        f"otherwise to itself. Follow {2**DOUBLINGS} leads: the last pixel's rounded aim is the sink. A sink's votes "
+        "are the pixels that end in it, and its radius is the mean of theirs.",
+        f"From the sink with the most votes down to those with {FEWEST}, row by row among equals: one that is still "
+        f"free claims the free sinks within max({REACH} * its radius, 1.5), itself included.",
+        f"It is an object if those have {LEAST_SHARE} * pi * its radius ** 2 votes or more. A sink that no object has "
+        f"claimed joins the nearest object, if that is within {ADOPTION} of the object's radii.",
+        "An object's class is the commonest argmax of its pixels' channels from 4 on. With R = sqrt(its pixels / pi), "
+        "its raw score is mean(sigmoid(channel 0)) * exp(-mean(the distance of an aim from the mean aim) / R - "
+        "abs(log(mean(r) / R))).",
+    ]
 
 
 def _foreground(strips: Strips, radius: float) -> _Pixels:

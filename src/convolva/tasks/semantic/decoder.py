@@ -58,7 +58,8 @@ class PixelClasses(Masked):
     def regions(self) -> Iterator[tuple[Cells, Region]]:
         """The connected pieces of each class but the background."""
         for name, whole in self._classes():
-            yield from (({"label": name, **dict(zip(CORNERS, one.box, strict=True))}, one) for one in whole.pieces())
+            for piece in whole.pieces():
+                yield dict(zip(("label", *CORNERS), (name, *piece.box), strict=True)), piece
 
     def mark(self, pen: Marker) -> None:
         for name, region in self._classes():

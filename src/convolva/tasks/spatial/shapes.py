@@ -9,8 +9,9 @@ from pathlib import Path
 import numpy as np
 from PIL import Image, ImageDraw
 
+from convolva.data.regions import Region
 from convolva.tasks.recipe import Demo
-from convolva.tasks.spatial.boxes import intersection
+from convolva.tasks.spatial.boxes import iou
 
 SIDE = 96
 IMAGES = {"train": 600, "val": 100, "test": 150}
@@ -58,15 +59,23 @@ def demo(data: Path) -> Demo:
 
 
 def write_shapes(folder: Path, count: Callable[[np.random.Generator], int], radii: tuple[float, float]) -> None:
-    """A folder with COCO labels for each split. Each image has up to `count` shapes, which do not touch."""
+    """Each image has up to `count` shapes, which do not touch, and their boxes."""
+
+    def draw(canvas: Canvas, rng: np.random.Generator) -> list[dict[str, object]]:
+        boxes = ((label, _box(one).round(2).tolist()) for label, one in scatter(canvas, rng, count(rng), radii))
+        return [{"category_id": label, "bbox": [x0, y0, x1 - x0, y1 - y0]} for label, (x0, y0, x1, y1) in boxes]
+
+    write_coco(folder, draw)
+
+
+def write_coco(folder: Path, draw: Callable[[Canvas, np.random.Generator], list[dict[str, object]]]) -> None:
+    """A folder with COCO labels for each split. `draw` fills an image, and gives its annotations."""
     rng = np.random.default_rng(0)
     for split, total in IMAGES.items():
         annotations: list[dict[str, object]] = []
         for index in range(total):
-            canvas = Canvas(rng)
-            for label, (x0, y0, x1, y1) in _scatter(canvas, rng, count(rng), radii):
-                box = [x0, y0, x1 - x0, y1 - y0]
-                annotations.append({"id": len(annotations), "image_id": index, "category_id": label, "bbox": box})
+            for annotation in draw(canvas := Canvas(rng), rng):
+                annotations.append({"id": len(annotations), "image_id": index, **annotation})
             canvas.save(folder / split / f"{index:04}.png")
         images = [{"id": i, "file_name": f"{i:04}.png", "width": SIDE, "height": SIDE} for i in range(total)]
         categories = [{"id": label, "name": name} for label, name in enumerate(SHAPES)]
@@ -74,16 +83,24 @@ def write_shapes(folder: Path, count: Callable[[np.random.Generator], int], radi
         (folder / split / "labels.json").write_text(json.dumps(labels), encoding="utf-8")
 
 
-def _scatter(
-    canvas: Canvas, rng: np.random.Generator, count: int, radii: tuple[float, float]
-) -> list[tuple[int, list[float]]]:
-    drawn: list[tuple[int, list[float]]] = []
+def scatter(
+    canvas: Canvas, rng: np.random.Generator, count: int, radii: tuple[float, float], overlap: float = 0
+) -> list[tuple[int, np.ndarray]]:
+    """The class and the vertices of up to `count` shapes, whose boxes have at most this IoU."""
+    drawn: list[tuple[int, np.ndarray]] = []
     for _ in range(count):
         label, radius = int(rng.integers(len(SHAPES))), rng.uniform(*radii)
         centre = rng.uniform(radius, SIDE - radius, 2)
         vertices = regular(list(SHAPES.values())[label], centre, radius, rng.uniform(0, 2 * np.pi))
-        box = np.concatenate([vertices.min(0), vertices.max(0)])
-        if not any(intersection(np, box, np.array(other)) for _, other in drawn):
+        if not any(iou(np, _box(vertices), _box(other).round(2)) > overlap for _, other in drawn):
             canvas.polygon(vertices)
-            drawn.append((label, box.round(2).tolist()))
+            drawn.append((label, vertices))
     return drawn
+
+
+def covered(vertices: np.ndarray) -> Region:
+    return Region.of_polygons([vertices], SIDE, SIDE)
+
+
+def _box(vertices: np.ndarray) -> np.ndarray:
+    return np.concatenate([vertices.min(0), vertices.max(0)])
