@@ -17,6 +17,8 @@ SETTINGS = {
     "localize": {"loss": "heatmap", "strides": [8, 16], "width": 8, "reach": 16.0},
     "landmarks": {"loss": "heatmap", "strides": [8, 16], "width": 8, "window": None},
     "detect": {"strides": [8, 16], "width": 8, "overlap": 0.6, "limit": 20},
+    "semantic": {"coarsest": 16, "crop": None},
+    "segment": {"coarsest": 16, "crop": None, "radius": 8.0},
 }
 
 

@@ -8,6 +8,7 @@ import onnx
 import onnxruntime
 import pytest
 from command_line import run
+from mask_cases import same_masks
 from PIL import Image
 from small_models import SCRIPT, small_model
 
@@ -71,6 +72,8 @@ def test_the_file_alone_matches_predict(task, tmp_path_factory, tmp_path):
     images = [*small.images, *sorted((small.data / "test").glob("*.png"))]  # in the first seven it may find little
     printed = run("predict", small.folder, *images, "--json", "--precision", "float32").out
     answers = [json.loads(line) for line in printed.splitlines()]
+    if task in ("semantic", "segment"):
+        return same_masks(session, small.folder, images)
     assert printed.count("score") >= 7  # there is something to compare
     for batch in (1, len(images)):
         pixels, ways_back = zip(*(resized(one, about["resize"]) for one in images[:batch]), strict=True)

@@ -31,6 +31,7 @@ from convolva.training.checkpoint import Checkpoint
 from convolva.training.trainer import Trainer
 
 FROZEN = Path(__file__).parent / "format1"
+RELEASED = ["classify", "localize", "landmarks", "detect"]
 
 
 def write_gratings(folder):
@@ -76,7 +77,7 @@ def assert_answers(model, folder):
     assert values == [pytest.approx(one, rel=2e-3, abs=1e-3) if isinstance(one, float) else one for one in expected]
 
 
-@pytest.mark.parametrize("task", ["classify", "localize", "landmarks", "detect"])
+@pytest.mark.parametrize("task", RELEASED)
 def test_a_model_folder_predicts_the_same(task):
     assert_answers(convolva.load(FROZEN / task, precision="float32"), FROZEN / task)
 
@@ -164,7 +165,7 @@ def test_a_checkpoint_is_written_as_it_was(tmp_path):
         assert json.loads(after.metadata()["convolva"]).items() >= json.loads(before.metadata()["convolva"]).items()
 
 
-@pytest.mark.parametrize("task", tasks.TASKS)
+@pytest.mark.parametrize("task", RELEASED)
 def test_a_network_has_the_stored_names(task):
     with safe_open(FROZEN / task / "weights.safetensors", "np") as stored:
         assert sorted(convolva.load(FROZEN / task).module.state_dict()) == sorted(stored.keys())
@@ -176,7 +177,7 @@ def test_the_heads_that_no_frozen_folder_has_keep_their_names():
     assert zlib.crc32(repr(keys).encode()) == 3255650192
 
 
-@pytest.mark.parametrize("task", tasks.TASKS)
+@pytest.mark.parametrize("task", RELEASED)
 def test_a_folder_without_its_settings_gets_a_message_that_names_one(task, tmp_path):
     folder = shutil.copytree(FROZEN / task, tmp_path / "model")
     stored = json.loads((folder / "config.json").read_text())

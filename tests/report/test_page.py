@@ -34,6 +34,8 @@ OWN = {
     "localize": "Share of objects with at least this IoU",
     "landmarks": "Share of points within this distance",
     "detect": "Precision at IoU 0.5",
+    "semantic": "Pixel accuracy",
+    "segment": "Threat score",
 }
 
 
@@ -55,7 +57,7 @@ def test_train_writes_a_report_that_opens_offline_and_fits_a_phone(task, browser
         assert "duplicates, leaks and class balance found" in text
         assert page.evaluate("[...document.images].every(image => image.naturalWidth)")
         assert page.evaluate("[...document.links].every(link => document.querySelector(link.hash))")
-        assert (page.locator("#answers .label").count() > 0) == (task != "classify")
+        assert (page.locator("#answers .label, #answers .outlines").count() > 0) == (task != "classify")
     assert str(small.data) not in (small.folder / "report.html").read_text()
 
 

@@ -3,6 +3,7 @@
 from functools import cache
 from itertools import pairwise
 
+import mask_cases
 import numpy as np
 import pytest
 import spatial_cases
@@ -54,6 +55,9 @@ def located(rng, task):
 @cache
 def case(name):
     rng = np.random.default_rng(0)
+    if name in ("semantic", "segment"):
+        config, samples, answers = mask_cases.noisy(name, COUNT, rng)
+        return config, samples, answers.arrays
     return classified(rng, name != "classify") if name in ("classify", "multi-label") else located(rng, name)
 
 

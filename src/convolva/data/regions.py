@@ -119,6 +119,8 @@ class Region:
         """Its connected components. Pixels that meet at a corner are connected."""
         from scipy import ndimage
 
+        if not self:
+            return []
         numbers, _ = ndimage.label(self.bitmap(), np.ones((3, 3)))
         return [one.shifted(*self.box[:2]) for number, one in LabelImage.of(numbers).regions().items() if number]
 

@@ -160,7 +160,7 @@ def _describe(proto: onnx.ModelProto, config: Config, meanings: Mapping[str, str
         "thresholds": config.thresholds,
         "resize": config.resize.describe(),
         "outputs": meanings,
-        **({"steps": steps} if steps else {}),
+        **({"steps": steps, "calibration": config.calibration} if steps else {}),
         "coordinates": _TO_ORIGINAL,
         "settings": config.settings,
         "pretrained": config.pretrained,

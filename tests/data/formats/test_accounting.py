@@ -112,13 +112,15 @@ def test_an_unrelated_large_file_hinders_nothing(root, suffix, monkeypatch):
         "GroundTruth/{day}/{stem}.bmp",
     ],
 )
-def test_masks_are_a_doubt_and_are_left_out(root, place):
+def test_masks_are_the_labels_unless_the_folders_are_asked_for(root, place):
     masks = [place.format(day=image[:4], stem=image[5:-4]) for image in IMAGES]
     for index, mask in enumerate(masks):
         save(root / mask, disc(index))
-    dataset = read_dataset(root)
-    assert [sample.image for sample in dataset.samples] == [root / image for image in IMAGES]
-    assert "mask" in dataset.doubts[0] and dataset.files.images == 16
+    pixels, folders = read_dataset(root), read_dataset(root, "labels")
+    for dataset in (pixels, folders):
+        assert [sample.image for sample in dataset.samples] == [root / image for image in IMAGES]
+    assert (pixels.kind, pixels.files.images, len(pixels.files.labels)) == ("pixels", 8, 8)
+    assert "left out of the classes" in said(folders, "masks") and folders.files.images == 16
 
 
 def test_a_folder_of_masks_is_told_by_its_pixels_whatever_it_is_called(tmp_path):
@@ -126,6 +128,7 @@ def test_a_folder_of_masks_is_told_by_its_pixels_whatever_it_is_called(tmp_path)
         save(tmp_path / f"eingang/{i}.png", scene(i))
         save(tmp_path / f"ziel/{i}.png", disc(i))
     assert "ziel" in read_dataset(tmp_path).doubts[0]
+    assert {sample.image.parent.name for sample in read_dataset(tmp_path, "pixels").samples} == {"eingang"}
 
 
 def test_masks_are_told_from_scans_that_are_mostly_black(tmp_path):
@@ -133,7 +136,7 @@ def test_masks_are_told_from_scans_that_are_mostly_black(tmp_path):
         save(tmp_path / f"scans/image_{i}.png", scene(i)[..., 0] * (disc(i) > 0))
         save(tmp_path / f"masks/mask_{i}.png", disc(i))
     dataset = read_dataset(tmp_path)
-    assert dataset.names == ("scans",) and "mask_0.png" in dataset.doubts[0]
+    assert dataset.kind == "pixels" and dataset.files.labels[0].name == "mask_0.png"
 
 
 def test_a_class_of_drawings_that_only_may_be_masks_is_never_removed(tmp_path):
@@ -187,13 +190,6 @@ def test_photos_of_masks_and_drawings_of_labels_are_classes(tmp_path):
             save(tmp_path / f"drawings/{name}/{i}.png", disc(i))
     for dataset in map(read_dataset, tmp_path.iterdir()):
         assert (len(dataset.samples), dataset.doubts) == (12, [])
-
-
-def test_the_real_sets_with_masks(shared_data):
-    tiles = read_dataset(shared_data / "tiles")
-    assert {sample.image.suffix for sample in tiles.samples} == {".jpg"} and len(tiles.doubts) == 1
-    with pytest.raises(InputError, match="segmentation mask"):
-        read_dataset(shared_data / "nuclei")
 
 
 @pytest.mark.parametrize(

@@ -4,7 +4,6 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from convolva.tasks.detect.matching import match
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from pycocotools.coco import COCO
@@ -13,6 +12,7 @@ from spatial_cases import config, predictions, sample, scorer
 
 from convolva.errors import InputError
 from convolva.tasks.detect.decoder import DetectedObject
+from convolva.tasks.spatial.matching import match
 
 CONFIG = config("detect")
 

@@ -151,7 +151,7 @@ class Collector:
             self.note("unlabelled", f"left out for having no label{where}: {counted(len(names), 'image')}", *names)
 
     def _follow_split_lists(self) -> None:
-        listed = split_lists.follow(self.tree, self.samples, self.files.keys(), self.aliases)
+        listed = split_lists.follow(self.tree, self.samples, self.files.keys(), self.aliases, self.painted)
         self.samples = listed.samples
         self.files |= dict.fromkeys(listed.files)
         self.findings += listed.findings

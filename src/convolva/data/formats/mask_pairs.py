@@ -4,23 +4,24 @@ from __future__ import annotations
 
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from convolva.data.files import is_image, split_named
 from convolva.data.formats.collector import Collector
-from convolva.data.formats.tree import name_key, shared_start
+from convolva.data.formats.tree import MASK_HINT, name_key, shared_start
 
 Words = tuple[str, ...]
 
 # Words that say what a file is, and not which one it is.
 _ROLE = re.compile(
-    r"im(a?ge?s?)?|photos?|raw|rgb|sat|leftimg8bit|masks?|masked|cp|label(s|ids)?|lbl|gt|gtfine|ground|truth"
-    r"|groundtruth|segs?|segmentations?|annotations?|anno?|trimaps?|instances?|objects?|obj|png"
+    r"im(a?ge?s?)?|photos?|raw|rgb|sat|leftimg8bit|masks?|cp|label(s|ids)?|lbl|gt|gtfine|ground|truth|groundtruth"
+    r"|segs?|segmentations?|annotations?|anno?|trimaps?|instances?|objects?|obj"
 )
 _SERIAL = re.compile(r"\d+|(?=.*\d)[0-9a-f]{8,}")
 _MOST_ADDED = 3  # words that a mask's name may have beyond its image's
+_MANY = 16  # namesakes, of which only those in the most telling folder are then compared
 
 
 @dataclass(frozen=True, slots=True)
@@ -31,16 +32,9 @@ class MaskFile:
 
 def paired(collector: Collector, masks: Sequence[Path], photos: Sequence[Path]) -> dict[Path, list[MaskFile]]:
     """The masks of each photo that has any. A mask with no photo, or with two, gets a finding."""
-    whole, shortened = defaultdict[Words, list[Path]](list), defaultdict[Words, list[Path]](list)
-    for photo in photos:
-        whole[words := _words(photo.stem)].append(photo)
-        if len(words) > 1 and words[-1].isalpha():  # `21_training`, beside `21_manual1`
-            shortened[words[:-1]].append(photo)
-    found = defaultdict[Path, list[MaskFile]](list)
+    index, found = _Photos(photos, collector.tree.folder), defaultdict[Path, list[MaskFile]](list)
     for mask in masks:
-        offers = ((index[key], added) for index in (whole, shortened) for key, added in _keys(mask) if key in index)
-        namesakes, added = next(offers, ([], ()))
-        nearest = _nearest(mask, namesakes)
+        nearest, added = index.of(mask)
         if len(nearest) == 1:
             found[nearest[0]].append(MaskFile(mask, _tag(mask, nearest[0], added, collector.tree.folder)))
         elif nearest:
@@ -48,6 +42,52 @@ def paired(collector: Collector, masks: Sequence[Path], photos: Sequence[Path]) 
         else:
             collector.leave_out("bad-label", mask, "it looks like a mask, but there is no image of its name")
     return {photo: found[photo] for photo in photos if photo in found}
+
+
+class _Photos:
+    def __init__(self, photos: Sequence[Path], root: Path) -> None:
+        self._depth, self._index = len(root.parts), defaultdict[Hashable, list[Path]](list)
+        for photo in photos:
+            words = _words(photo.stem)
+            keys: list[Hashable] = [name_key(photo.stem), ("whole", words)]
+            if len(words) > 1 and words[-1].isalpha():  # `21_training`, beside `21_manual1`
+                keys.append(("shortened", words[:-1]))
+            for key in keys:
+                for within in (None, *self._folders(photo)):
+                    self._index[key, within].append(photo)
+
+    def of(self, mask: Path) -> tuple[list[Path], Words]:
+        """The photos that a mask fits best, and the words of its name that are not theirs."""
+        keys = (((form, key), added) for form in ("whole", "shortened") for key, added in _keys(mask))
+        key, added = next((pair for pair in keys if (pair[0], None) in self._index), (None, ()))
+        namesakes = self._nearest(mask, key)
+        for folder in map(name_key, mask.parts[self._depth : -1][:-3:-1]):  # a folder of masks for each image
+            shared = namesakes and folder in self._folders(namesakes[0])
+            if not shared and (owners := self._nearest(mask, folder)):
+                return owners, _words(mask.stem)
+        return namesakes, added
+
+    def _nearest(self, mask: Path, key: Hashable) -> list[Path]:
+        """Those that have the most folders in common with the mask. One of another split is never its own."""
+        folders, split, photos = self._folders(mask), self._split(mask), self._index.get((key, None), [])
+        if len(photos) > _MANY:
+            photos = min(filter(None, (self._index.get((key, one)) for one in folders)), key=len, default=photos)
+
+        def closeness(photo: Path) -> tuple[int, ...]:
+            own = self._folders(photo)
+            plain = not any(map(MASK_HINT.search, own - folders))  # and not a picture of the mask on it
+            same = photo.stem == mask.stem, photo.stem in mask.stem
+            return plain, len(own & folders), shared_start(mask.parts, photo.parts), *same
+
+        ranks = {photo: closeness(photo) for photo in photos if not split or self._split(photo) in (split, None)}
+        best = max(ranks.values(), default=None)
+        return [photo for photo, rank in ranks.items() if rank == best]
+
+    def _folders(self, file: Path) -> set[str]:
+        return set(map(name_key, file.parts[self._depth : -1]))
+
+    def _split(self, file: Path) -> str | None:
+        return next(filter(None, map(split_named, file.parts[self._depth : -1])), None)
 
 
 def _words(name: str) -> Words:
@@ -59,32 +99,11 @@ def _words(name: str) -> Words:
 
 def _keys(mask: Path) -> Iterator[tuple[Words, Words]]:
     """What its photo may be called, the likeliest first, and the words that are then left of its own name."""
-    words = _words(mask.stem)
-    folders = [key for folder in mask.parts[-2:-4:-1] if (key := _words(folder))]
-    yield from ((key, words) for key in folders if words[: len(key)] != key and len(key[-1]) > 8)  # a long id
-    yield words, ()
+    yield (words := _words(mask.stem)), ()
     for count in range(1, min(_MOST_ADDED + 1, len(words))):
         yield words[:-count], words[-count:]
     if len(words) > 1 and words[0].isalpha():
         yield words[1:], words[:1]
-    yield from ((key, words) for key in folders)  # with a folder of masks for each image
-
-
-def _nearest(mask: Path, photos: Sequence[Path]) -> list[Path]:
-    """Those that have the most folders in common with the mask. One of another split is never its own."""
-    folders, split = set(map(name_key, mask.parts[:-1])), _split(mask)
-
-    def closeness(photo: Path) -> tuple[int, ...]:
-        shared = len(folders.intersection(map(name_key, photo.parts[:-1])))
-        return shared, shared_start(mask.parts, photo.parts), photo.stem == mask.stem, photo.stem in mask.stem
-
-    ranks = {photo: closeness(photo) for photo in photos if not split or _split(photo) in (split, None)}
-    best = max(ranks.values(), default=None)
-    return [photo for photo, rank in ranks.items() if rank == best]
-
-
-def _split(file: Path) -> str | None:
-    return next(filter(None, map(split_named, file.parts[-2::-1])), None)
 
 
 def _tag(mask: Path, photo: Path, added: Words, root: Path) -> str:

@@ -149,7 +149,8 @@ def are_objects(masks: Masks, void: Collection[int], wanted: Wanted, named: bool
     ]
     if np.mean(whole) < 0.75:
         return False
-    if most > _FEW or len(values) > max(_FEW, len(sampled)):
+    unshared = len(values) > max(_FEW // 4, sum(map(len, own)) / 1.5)  # a class would be in several images
+    if most > _FEW or unshared or len(values) > max(_FEW, len(sampled)):
         return True
     first = sorted(values)
     numbered = np.mean([some == first[: len(some)] for some in own]) >= 0.8
@@ -182,10 +183,8 @@ def classes_of(masks: Masks, void: Collection[int], key: Key, wanted: Wanted) ->
     given = key.names(values, colours)
     known = wanted.legend.names_by(encoding) if wanted.legend else {}
     binary = values[0] == 0 and (len(values) == 2 or (values[1:] == [1, 255] and not given))
-    if 0 in values or encoding != "colour":
-        first = values[0]
-    else:
-        first = next((v for v in values if given.get(v, "").lower() == BACKGROUND), max(values, key=areas.__getitem__))
+    usual = values[0] if 0 in values or encoding != "colour" else max(values, key=areas.__getitem__)
+    first = next((value for value in values if given.get(value, "").lower() == BACKGROUND), usual)
 
     def name(value: int) -> str:
         if value in known or value in given:
@@ -198,7 +197,8 @@ def classes_of(masks: Masks, void: Collection[int], key: Key, wanted: Wanted) ->
             return wanted.names[-1] if len(wanted.names) == 1 + (wanted.kind == "pixels") else FOREGROUND
         return BACKGROUND if value == 0 else f"#{value:06x}" if encoding == "colour" else str(value)
 
-    names = {value: BACKGROUND if name(value) == "_background_" else name(value) for value in (first, *values)}
+    ordered = (first, *(sorted(values, key=name) if encoding == "colour" else values))
+    names = {value: BACKGROUND if name(value) == "_background_" else name(value) for value in ordered}
     names = {v: one for v, one in names.items() if one not in wanted.ignore and one.lower() not in _VOID_NAMES}
     by_name = {one: value for value, one in names.items()}
     if wanted.legend and wanted.legend.values:  # these masks may happen to lack the model's background

@@ -15,7 +15,7 @@ from convolva.data.formats.tree import MASK_HINT, shared_start
 from convolva.data.images import UnreadableImage, read_image
 
 _LOSSY = (".jpg", ".jpeg", ".jpe", ".jfif", ".heic", ".heif", ".avif")
-_NAMED = re.compile(r"masks?|labels?|annotations?|gt|ground.?truth|segmentation(s|class|object)?")
+_NAMED = re.compile(r"masks?|labels?|annotations?|instances?|gt|ground.?truth|segmentation(s|class|object)?")
 _SAMPLED = 5  # images of each group
 _LEAST = 0.1  # the share of the images that a group needs, where its name gives no hint
 _SMOOTH = 0.15  # the roughness of a mask of many small objects, with grey edges
@@ -40,16 +40,14 @@ class _Look:
 def find_masks(images: Sequence[Path], root: Path, expected: bool = False) -> Masks:
     """Where masks are `expected`, a name that says so is enough, whatever they look like."""
     groups = {key: group for key, group in _groups(images, root).items() if len(group) < len(images)}
-    groups = {
-        key: group for key, group in groups.items() if MASK_HINT.search(key[1]) or len(group) >= _LEAST * len(images)
-    }
+    groups = {key: group for key, group in groups.items() if _is_hint(key[1]) or len(group) >= _LEAST * len(images)}
     namesakes = defaultdict(list)
     for image in images if groups else ():
         for core in _cores(image):
             namesakes[core].append(image)
     certain, likely, look = set[Path](), set[Path](), cache(_look)
     for (place, word, _), group in groups.items():
-        hinted, pairs = bool(MASK_HINT.search(word)), _paired(group, namesakes)
+        hinted, pairs = _is_hint(word), _paired(group, namesakes)
         if expected and pairs and _NAMED.fullmatch(word):
             certain.update(group)
             continue
@@ -63,13 +61,17 @@ def find_masks(images: Sequence[Path], root: Path, expected: bool = False) -> Ma
     return Masks(sorted(certain), sorted(likely - certain))
 
 
+def _is_hint(word: str) -> bool:
+    return bool(MASK_HINT.search(word) or _NAMED.fullmatch(word))
+
+
 def _groups(images: Sequence[Path], root: Path) -> dict[tuple[str, ...], list[Path]]:
     """By what could mark a mask: its file type, with a folder's name or a word at either end of its own."""
     groups = defaultdict(list)
     for image in images:
         suffix, words = image.suffix.lower(), _words(image)
         marks = {("folder", part.lower()) for part in image.parts[len(root.parts) : -1]} | {("type", "")}
-        ends = {words[0], *words[-2:]} if len(words) > 1 else ()
+        ends = {words[0], *words[-2:]} if len(words) > 1 or _is_hint(words[0]) else ()
         for mark in marks | {("name", bare) for word in ends if (bare := word.rstrip("0123456789"))}:
             groups[*mark, suffix].append(image)
     return groups
@@ -83,10 +85,12 @@ def _cores(image: Path) -> Iterator[Hashable]:
     """What a mask and its photo may have in common, the most telling first."""
     words = _words(image)
     yield from filter(None, dict.fromkeys(map(tuple, (words, words[:-1], words[1:], words[:-2], words[2:]))))
+    if len(words) == 1 and words[0].isalpha():  # `image.png` and `mask.png`, in a folder for each
+        yield image.parent
     if image.parent.name.lower() in ("images", "masks"):  # with a mask for each object
         yield image.parent.parent
-    elif MASK_HINT.search(image.parent.parent.name.lower()):  # or with a folder of them for each image
-        yield tuple(_words(image.parent.with_name(f"{image.parent.name}.png")))
+    if MASK_HINT.search(image.parent.parent.name.lower()):  # or with a folder of them for each image
+        yield tuple(_words(Path(f"{image.parent.name}.png")))
 
 
 def _paired(group: list[Path], namesakes: dict[Hashable, list[Path]]) -> Pairs:
@@ -95,7 +99,8 @@ def _paired(group: list[Path], namesakes: dict[Hashable, list[Path]]) -> Pairs:
     for mask in some:
         others = ([one for one in namesakes[core] if one not in members] for core in _cores(mask))
         if photos := next(filter(None, others), None):
-            pairs.append((mask, max(photos, key=lambda photo: shared_start(photo.parts, mask.parts))))
+            plain = [one for one in photos if not MASK_HINT.search(one.parent.name.lower())] or photos
+            pairs.append((mask, max(plain, key=lambda photo: shared_start(photo.parts, mask.parts))))
     return pairs if len(pairs) >= 0.75 * len(some) else []
 
 

@@ -60,13 +60,18 @@ def is_called_labels(file: Path) -> bool:
     return bool(re.search("label|list_attr", file.stem.lower()))
 
 
-def follow(tree: Tree, samples: list[Sample], read: Collection[Path], aliases: Mapping[str, Path]) -> Listed:
-    """The samples in the splits that the lists give them. Lists do not overrule a validation split that they have."""
+def follow(
+    tree: Tree, samples: list[Sample], read: Collection[Path], aliases: Mapping[str, Path], masks: bool = False
+) -> Listed:
+    """The samples in the splits that the lists give them. Lists do not overrule a validation split that they have.
+
+    VOC has lists of their own for `masks`.
+    """
     if not tree.is_folder:
         return Listed(samples)
     by_image: Samples = {sample.image: sample for sample in samples if isinstance(sample.image, Path)}
     classes = any(sample.labels for sample in samples)
-    found = (_read(tree, file, by_image, aliases, classes) for file in others_than(read, _candidates(tree)))
+    found = (_read(tree, file, by_image, aliases, classes) for file in others_than(read, _candidates(tree, masks)))
     lists = [one for one in found if one]
     listed = _apply(lists, samples)
     indices = [one.index for one in lists if one.index and one.file in listed.files]
@@ -109,11 +114,13 @@ def _are_folds(lists: Sequence[_List]) -> bool:
     return len(training) > 1 and any(names & held_out for names in training)
 
 
-def _candidates(tree: Tree) -> list[Path]:
+def _candidates(tree: Tree, masks: bool) -> list[Path]:
     """VOC also has lists for its other challenges, and for each class."""
     files = [file for file in tree.surroundings if file.suffix.lower() in (".txt", ".lst", ".csv", ".tsv", ".json")]
     files = [file for file in files if file.suffix.lower() != ".json" or split_named(file.stem)]
-    files = [file for file in files if not in_image_sets(file) or _is_main(file)]
+    challenges = {file.parent.name.lower() for file in files if in_image_sets(file)}
+    ours = "segmentation" if masks and "segmentation" in challenges else "main"
+    files = [file for file in files if not in_image_sets(file) or file.parent.name.lower() == ours]
     exact = {file.parent for file in files if split_named(file.stem)}
     named = [file for file in files if split_mentioned(file.stem) and file.parent not in exact]
     # `pets_test.txt` is a split beside `pets_train.txt`.
@@ -232,10 +239,6 @@ def _has_more(table: Table) -> bool:
     return any(
         name for column, name in enumerate(table.header) if column not in (table.image_column, table.split_column)
     )
-
-
-def _is_main(file: Path) -> bool:
-    return file.parent.name.lower() == "main"
 
 
 def _is_trainval(file: Path) -> bool:

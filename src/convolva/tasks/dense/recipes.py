@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -95,21 +95,19 @@ def dense_recipe(
         crops=crops if tiled else 0,
         transfer="partial",
         frozen=2,
-        freeze_batch_norm=True,
         epochs=epochs,
         usual_epochs=usual,
         batch=batch,
         loss=loss,
-        lr=4e-3,
-        backbone_lr=1.0 if scratch else 0.1,
+        lr=2e-3,
+        backbone_lr=1.0 if scratch else 0.25,
         weight_decay=0.05,
         warmup=0.05,
         clip=10.0,
         ema=0.1,
         augmentation=Augmentation(
             mirror=True,
-            flip_vertical=turned,
-            quarter_turns=turned and (tiled or size[0] == size[1]),
+            flip_vertical=turned,  # but no turns: a surface has its grain, and a lamp its side
             scale=(0.75, 1.33),
             stretch=0.2,
             shift=0 if tiled else 0.05,
@@ -127,7 +125,7 @@ def dense_recipe(
             "augmentation": "nothing shows which way is up" if turned else "the images have a way up",
         },
     )
-    return replace(recipe), window if window != size else None
+    return recipe, window if window != size else None
 
 
 def _scale(needed: float, side: float) -> float:

@@ -70,7 +70,7 @@ def steps(radius: float) -> list[str]:
         f"otherwise to itself. Follow {2**DOUBLINGS} leads: the last pixel's rounded aim is the sink. A sink's votes "
         "are the pixels that end in it, and its radius is the mean of theirs.",
         f"From the sink with the most votes down to those with {FEWEST}, row by row among equals: one that is still "
-        f"free claims the free sinks within max({REACH} * its radius, 1.5), itself included.",
+        f"free claims the free sinks within max({REACH} * the lesser of their two radii, 1.5), itself included.",
         f"It is an object if those have {LEAST_SHARE} * pi * its radius ** 2 votes or more. A sink that no object has "
         f"claimed joins the nearest object, if that is within {ADOPTION} of the object's radii.",
         "An object's class is the commonest argmax of its pixels' channels from 4 on. With R = sqrt(its pixels / pi), "
@@ -111,11 +111,13 @@ def _objects(places: np.ndarray, votes: np.ndarray, radii: np.ndarray) -> np.nda
     """The object of each sink, or -1."""
     from scipy.spatial import KDTree
 
-    tree, leaders = KDTree(places), np.full(len(places), -1)
+    tree, leaders, reaches = KDTree(places), np.full(len(places), -1), np.maximum(REACH * radii, 1.5)
     for sink in np.argsort(-votes, kind="stable")[: np.count_nonzero(votes >= FEWEST)].tolist():
         if leaders[sink] < 0:
-            near = np.array(tree.query_ball_point(places[sink], max(REACH * radii[sink], 1.5)))
-            leaders[near[leaders[near] < 0]] = sink
+            near = np.array(tree.query_ball_point(places[sink], reaches[sink]))
+            # A small object may lie near the middle of a large one.
+            mutual = np.hypot(*(places[near] - places[sink]).T) <= reaches[near]
+            leaders[near[(leaders[near] < 0) & mutual]] = sink
     areas = np.bincount(leaders[leaders >= 0], votes[leaders >= 0], len(places))
     centres = np.flatnonzero(areas >= np.maximum(LEAST_SHARE * np.pi * radii**2, FEWEST))
     if not len(centres):
