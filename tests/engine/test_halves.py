@@ -80,6 +80,16 @@ def test_training_keeps_half_the_memory(runs, network):
     assert kept("fast") < 0.55 * kept("float32")
 
 
+@pytest.mark.parametrize("resampling", [nn.Upsample(scale_factor=2, mode="bilinear"), nn.ReflectionPad2d(3)], ids=str)
+def test_resampling_keeps_half_the_memory_too(each_isa, runs, resampling):
+    module = nn.Sequential(unit(3, 16, 3), resampling, unit(16, 16, 3), nn.Conv2d(16, 5, 1))
+    check_training(module, images(), "fast")
+    assert None not in runs
+    for precision in ("float32", "fast"):
+        accelerate(module, precision)(images())
+    assert runs[-1] < 0.55 * runs[-2]
+
+
 @pytest.mark.parametrize("team", [1, 3])
 @pytest.mark.parametrize("gains", [(1e6, 1, 1e-6), (1e-6, 1, 1e6), (1e-12, 1e12, 1), (1, 1e-5, 1)], ids=str)
 def test_a_layer_out_of_range(runs, gains, team):

@@ -25,6 +25,8 @@ _REPEATING: dict[str, Any] = {"reflect": "reflect", "replicate": "edge", "circul
 class _Resampling(CoreOp):
     fill: float = 0.0  # of a pixel that has no taps
 
+    takes_halves = True
+
     @abstractmethod
     def taps(self, axis: int, inputs: int) -> Taps: ...
 
@@ -35,7 +37,7 @@ class _Resampling(CoreOp):
         resample(s, operands.inputs[0], operands.output, *self._both_taps(operands), self.fill)
 
     def backward(self, s: Schedule, operands: Operands, dy: Gradient, gradients: Gradients) -> None:
-        (down, across), dx = self._both_taps(operands), operands.inputs[0].blank()
+        (down, across), dx = self._both_taps(operands), gradients.blank(0)
         resample(s, dy.image, dx, down.transposed, across.transposed)
         gradients.give(0, dx, owned=True)
 
