@@ -50,4 +50,4 @@ class FactorisedHead(Head):
         return self.classes.parameters()
 
     def hidden(self) -> Iterable[nn.Parameter]:
-        return self.branch.weight, *(weight for weight in self.pyramid.parameters() if weight.ndim > 1)
+        return (weight for part in (self.branch, self.pyramid) for weight in part.parameters() if weight.ndim > 1)
