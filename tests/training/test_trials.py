@@ -19,6 +19,7 @@ from convolva import nets
 from convolva.errors import InputError
 from convolva.nets.files import Unavailable
 from convolva.training import ridge
+from convolva.training.flipping import FlipTrial
 
 SMALL, LARGE = "mobilenet_v3_large", "convnext_tiny"
 
@@ -34,6 +35,12 @@ def test_held_out_answers_are_scikit_learns(seed, rows, width):
     each = [cross_val_predict(Ridge(one, fit_intercept=False), inputs, targets, cv=split) for one in ridge.PENALTIES]
     ours = ridge.held_out(features, values, [folds == fold for fold in range(3)])
     np.testing.assert_allclose(ours.reshape(-1, 2), min(each, key=lambda x: np.square(x - targets).sum()), atol=2e-3)
+
+
+def test_features_that_are_asked_about_have_no_part_in_the_fit():
+    features = np.random.default_rng(0).normal(size=(60, 1, 4)).astype(np.float32)
+    values, folds = features[..., :1], [np.arange(60) % 3 == fold for fold in range(3)]
+    np.testing.assert_allclose(ridge.held_out(features, values, folds, asked=-features), -values, atol=0.03)
 
 
 def write_colours(folder, wrong=0):
@@ -120,6 +127,51 @@ def test_keypoints_that_only_a_larger_input_shows_get_one(tmp_path):
     model = "conv 32 3x3 same, relu, avgpool 4, conv 32 1x1, relu, avgpool 2"
     recipe = recipe_of(tmp_path / "points.csv", tmp_path.with_name(f"{tmp_path.name}-run"), model=model, epochs=1)
     assert recipe["size"] == [128, 352] and "in a trial" in recipe["reasons"]["size"]
+
+
+def write_shapes(folder, draw, each=24):
+    """The two classes of `draw(pen, centre, label, rng)`, on noise."""
+    rng = np.random.default_rng(0)
+    for label, index in np.ndindex(2, each):
+        image = Image.fromarray(rng.integers(0, 60, (64, 64, 3), np.uint8))
+        draw(ImageDraw.Draw(image), rng.uniform(26, 38, 2), label, rng)
+        (folder / "ab"[label]).mkdir(parents=True, exist_ok=True)
+        image.save(folder / "ab"[label] / f"{index}.png")
+    return folder
+
+
+def cells(pen, centre, label, rng):
+    pen.circle(tuple(centre), rng.uniform(14, 20), ("red", "lime")[label])
+
+
+def grains(pen, centre, label, rng):
+    for offset in range(-18, 19, 9):
+        pen.line([*(centre + np.roll([-20, offset], label)), *(centre + np.roll([20, offset], label))], "white", 3)
+
+
+def peaks(pen, centre, label, rng):
+    pen.regular_polygon((*centre, rng.uniform(20, 25)), 3, 180 * label, "white")
+
+
+@pytest.mark.parametrize(
+    ("draw", "each", "options", "turns"),
+    [
+        (cells, 24, {}, (True, True)),
+        (grains, 24, {}, (True, False)),
+        (peaks, 24, {}, (False, False)),
+        (cells, 8, {}, (False, False)),
+        (cells, 24, {"flip": False}, (False, False)),
+        (cells, 24, {"rotate": 0}, (True, False)),
+    ],
+    ids=["no way up", "a grain", "a way up", "too few to test each class", "no flips", "no rotation"],
+)
+def test_flips_that_only_some_images_allow(monkeypatch, tmp_path, draw, each, options, turns):
+    monkeypatch.setattr(FlipTrial, "keeping_labels", lambda _, recipe: recipe)  # which would make up for a mistake
+    data = write_shapes(tmp_path / "data", draw, each)
+    first = recipe_of(data, tmp_path / "run", epochs=1, size=96, model=SMALL, **options)["augmentation"]
+    assert (first["flip_vertical"], first["quarter_turns"]) == turns
+    if all(turns):
+        assert recipe_of(data, tmp_path / "again", from_=tmp_path / "run", epochs=1)["augmentation"] == first
 
 
 def test_ten_photos_a_class_get_the_large_backbone_frozen(shared_data, tmp_path):

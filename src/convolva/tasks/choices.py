@@ -22,6 +22,7 @@ class Choices:
     enlargement: float = 1.0  # of the input's sides
     large: bool = False  # the large backbone, in place of the task's small one
     deepest: bool = True  # its last stage suits the images as it is
+    turns: tuple[str, ...] = ()  # those of the task's `turns` that the data augmentation has
 
 
 @dataclass(frozen=True)

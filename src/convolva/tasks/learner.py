@@ -32,6 +32,8 @@ class Learner(TaskPart[Settings], ABC):
     renewed: ClassVar[tuple[str, ...]] = ()  # the settings that no weight depends on, which `--from` chooses again
     small_backbone: ClassVar[str]
     questions: ClassVar[tuple[Question, ...]]  # for trials to decide, in this order
+    # Fields of `Augmentation` that only some images allow. Trials turn them on, in this order.
+    turns: ClassVar[tuple[str, ...]] = ("flip_vertical", "quarter_turns")
     trial_images: ClassVar[int]
 
     def __init__(self, config: Config, recipe: Recipe, dataset: Dataset) -> None:

@@ -23,7 +23,8 @@ from convolva.training.handedness import Handedness, handedness
 from convolva.training.setup import Setup
 
 _EXAMPLES = 64  # of a class
-_IN_ALL, _FEWEST = 16_000, 12  # with many classes there are fewer of each, down to this
+FEWEST_EXAMPLES = 12  # that tell
+_IN_ALL = 16_000  # with many classes there are fewer of each
 _BATCH = 16
 _WINDOWS = 1.3, 3.0  # sides, in boxes: an object, and what it is left or right of
 _JITTER = 0.03  # of a window, and a pixel more, so that a box or a crop that is a little off centre is no direction
@@ -32,15 +33,18 @@ Turn = Callable[[Tensor], Tensor]  # of (..., height, width)
 
 
 @dataclass(frozen=True)
-class _Flip:
+class Flip:
     words: str
     turn: Turn
 
+    def undo(self, x: Tensor) -> Tensor:
+        return self.turn(self.turn(self.turn(x)))
 
-_FLIPS = {  # by their fields in `Augmentation`
-    "mirror": _Flip("horizontal flips", lambda x: x.flip(-1)),
-    "flip_vertical": _Flip("vertical flips", lambda x: x.flip(-2)),
-    "quarter_turns": _Flip("quarter turns", lambda x: x.rot90(1, (-2, -1))),
+
+FLIPS = {  # by their fields in `Augmentation`
+    "mirror": Flip("horizontal flips", lambda x: x.flip(-1)),
+    "flip_vertical": Flip("vertical flips", lambda x: x.flip(-2)),
+    "quarter_turns": Flip("quarter turns", lambda x: x.rot90(1, (-2, -1))),
 }
 
 
@@ -61,7 +65,7 @@ class FlipTrial:
     def keeping_labels(self, recipe: Recipe) -> Recipe:
         """The recipe without the flips that could change a label: for the classes concerned, or for all."""
         insisted, names = self._insisted, self._setup.config.names
-        flips = [name for name in _FLIPS if getattr(recipe.augmentation, name) and not (name == "mirror" and insisted)]
+        flips = [name for name in FLIPS if getattr(recipe.augmentation, name) and not (name == "mirror" and insisted)]
         if not flips or not self._classes:
             return recipe
         dropped, spared, reasons = dict[str, Any](), set(), []
@@ -71,7 +75,7 @@ class FlipTrial:
             unlabelled = self._setup.learner.learns_absence and Handedness.ALONE in found.values()
             if handed and (unlabelled or insisted or 2 * len(handed) > len(found)):
                 dropped[flip] = False
-                reasons.append(f"no {_FLIPS[flip].words}, because {_face_one_way(handed)}")
+                reasons.append(f"no {FLIPS[flip].words}, because {_face_one_way(handed)}")
             else:
                 spared.update(handed)
         unflipped = tuple(name for name in names if name in spared)
@@ -91,13 +95,13 @@ class FlipTrial:
             for one in self._setup.learner.classified(sample):
                 if one.label in index:
                     classes[one.label].append(_Example(index[one.label], position, one.box))
-        most = min(max(_IN_ALL // max(len(classes), 1), _FEWEST), _EXAMPLES)
+        most = min(max(_IN_ALL // max(len(classes), 1), FEWEST_EXAMPLES), _EXAMPLES)
         return [_spread(examples, most) for examples in classes.values()]
 
     def _measure(self, flips: Sequence[str]) -> dict[str, dict[int, Handedness]]:
         """By flip and class, the most that any kind of features shows."""
         found = {flip: {examples[0].label: Handedness.NONE for examples in self._classes} for flip in flips}
-        turns = [_FLIPS[flip].turn for flip in flips]
+        turns = [FLIPS[flip].turn for flip in flips]
         examples = [one for members in self._classes for one in members]
         labels, images = torch.tensor([(one.label, one.position) for one in examples]).T
         for plain, *turned in self._features(examples, turns):

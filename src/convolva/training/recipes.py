@@ -43,8 +43,13 @@ def propose_recipe(
         if getattr(options, name) and name not in learner.extras:
             raise InputError(f"{flag(name)} does not apply to this task. Leave it out.")
 
+    turns = choices.turns
+    if origin and origin.recipe:
+        turns = tuple(name for name in learner.turns if getattr(origin.recipe.augmentation, name))
+
     def propose(implied: Options) -> Recipe:
-        return learner.propose(dataset, statistics, implied, choices)
+        recipe, changes = learner.propose(dataset, statistics, implied, choices), dict[str, Any].fromkeys(turns, True)
+        return replace(recipe, augmentation=replace(recipe.augmentation, **changes))
 
     return _overruled(partial(_continued, origin, learner, propose) if origin else propose, options)
 

@@ -1,4 +1,4 @@
-"""Choosing the input size, the backbone and whether to fine-tune it, by short trials on the training images.
+"""Choosing the input size, the backbone, its fine-tuning and the doubtful flips, by trials on the training images.
 
 A trial trains nothing. It asks how well a linear map from a candidate's frozen features gives the labels of images
 that the map was not fitted to, and compares two candidates image by image.
@@ -7,20 +7,23 @@ that the map was not fitted to, and compares two candidates image by image.
 from __future__ import annotations
 
 import time
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from itertools import chain, zip_longest
 
 import numpy as np
+import torch
 
 from convolva.data.folds import draw_folds
 from convolva.errors import InputError
 from convolva.host.memory import Shortage
+from convolva.inference.backend import Forward
 from convolva.inference.batches import batch_size, in_batches
 from convolva.nets.files import Unavailable
 from convolva.tasks.choices import Choices, Question, TrialRows
 from convolva.tasks.recipe import Recipe
+from convolva.training.flipping import FEWEST_EXAMPLES, FLIPS, Flip
 from convolva.training.loader import ImageLoader
 from convolva.training.ridge import held_out
 from convolva.training.run import TrainingRun
@@ -30,6 +33,7 @@ SURE = 2.0  # standard errors by which an answer must be better
 FOLDS = 4
 FEWEST = 12  # images
 OF_EACH_CLASS = 8  # images, where there are too many classes to try them all
+HARMLESS = 0.1  # the share of what the map explains that it may lose on flipped images
 
 
 @dataclass(frozen=True)
@@ -61,6 +65,15 @@ def run_trials(
         if verdict := _decide(question, (_Candidate(one, propose(one)) for one in answers), trials):
             choices, recipe = verdict[0].choices, verdict[0].recipe
             reasons[question.field].append(verdict[1])
+    for name in _doubtful_turns(first, recipe):
+        turned = replace(choices, turns=(*choices.turns, name))
+        if not getattr(propose(turned).augmentation, name):  # the user has ruled it out
+            break
+        if not trials.is_harmless(FLIPS[name]):
+            reasons["augmentation"].append(f"{FLIPS[name].words} were not clearly harmless in a trial")
+            break
+        choices, recipe = turned, propose(turned)
+        reasons["augmentation"].append(f"{FLIPS[name].words} did no harm in a trial")
     told = {field: "; ".join(filter(None, [recipe.reasons.get(field), *whys])) for field, whys in reasons.items()}
     return Outcome(replace(recipe, reasons={**recipe.reasons, **told}), trials.vectors(recipe))
 
@@ -86,6 +99,21 @@ def _decide(question: Question, candidates: Iterator[_Candidate], trials: _Trial
             return held, why or f"{new} would take too much of --minutes"
         held, why = challenger, f"in a trial, {new} erred {1 - after.sum() / before.sum():.0%} less than {old}"
     return (held, why) if why else None
+
+
+def _doubtful_turns(first: Setup, recipe: Recipe) -> list[str]:
+    """Random features are no judge of them, and a linear probe sees no augmented image.
+
+    Each class is tested later, by `FlipTrial`, which needs enough examples.
+    """
+    examples = Counter(
+        one.label for sample in first.learner.dataset.samples for one in first.learner.classified(sample)
+    )
+    is_unused = recipe.transfer == "head" and first.probe_site
+    if recipe.transfer == "none" or is_unused or np.median([*examples.values()] or 0) < FEWEST_EXAMPLES:
+        return []
+    is_square = all(one.size[0] == one.size[1] for one in (first.recipe, recipe))
+    return [name for name in first.learner.turns if is_square or name != "quarter_turns"]
 
 
 def _clearly_lower(new: np.ndarray, old: np.ndarray, groups: np.ndarray) -> bool:
@@ -118,9 +146,15 @@ class _Trials:
         self._predictions: dict[object, np.ndarray] = {}
 
     def errors(self, candidate: _Candidate) -> np.ndarray:
-        """The mean squared error on each image, as a share of that of always the mean."""
-        predicted, values = self._answers(candidate)
-        return np.square(predicted - values).sum(-1).mean(-1) / (values.var((0, 1)).sum() + 1e-12)
+        return _errors(*self._answers(candidate))
+
+    def is_harmless(self, flip: Flip) -> bool:
+        """Whether a map that was fitted to the images as they are does nearly as well on flipped ones."""
+        cautious = _Candidate(Choices(), self._first.recipe)
+        (rows, _), upright = self._measured(cautious.recipe), self.errors(cautious)
+        flipped, _ = _measure(self._set_up(cautious.recipe, self._indices), self._run, flip)
+        errors = _errors(held_out(rows.features, rows.values, self._folds, flipped.features), rows.values)
+        return _clearly_lower(errors, upright + HARMLESS * (1 - upright.mean()), self.groups)
 
     def is_solved(self, candidate: _Candidate) -> bool:
         return self._first.learner.solves_trial(*self._answers(candidate))
@@ -152,9 +186,25 @@ class _Trials:
         return self._rows[key]
 
 
-def _measure(setup: Setup, run: TrainingRun) -> tuple[TrialRows, float]:
+def _errors(predicted: np.ndarray, values: np.ndarray) -> np.ndarray:
+    """The mean squared error on each image, as a share of that of always the mean."""
+    return np.square(predicted - values).sum(-1).mean(-1) / (values.var((0, 1)).sum() + 1e-12)
+
+
+def _flipped(forward: Forward, flip: Flip) -> Forward:
+    """It sees the images flipped. Its maps are flipped back, so that the labels stay where they are."""
+
+    def flipped(pixels: np.ndarray, threads: int | None) -> list[np.ndarray]:
+        seen = flip.turn(torch.tensor(pixels).movedim(3, 1)).movedim(1, 3).contiguous().numpy()
+        return [flip.undo(torch.from_numpy(one)).numpy() if one.ndim == 4 else one for one in forward(seen, threads)]
+
+    return flipped
+
+
+def _measure(setup: Setup, run: TrainingRun, flip: Flip | None = None) -> tuple[TrialRows, float]:
     learner, config, loader = setup.learner, setup.config, ImageLoader(setup, setup.images.train, run.backend)
     forward = run.backend.forward(lambda: learner.trial_network(setup.network), config)
+    forward, what = (_flipped(forward, flip), flip.words) if flip else (forward, config.network)
 
     def work(positions: list[int], threads: int | None) -> TrialRows:
         pixels, targets = loader.draw(positions)
@@ -163,7 +213,7 @@ def _measure(setup: Setup, run: TrainingRun) -> tuple[TrialRows, float]:
         return learner.trial_rows(forward(pixels, threads), targets, generators)
 
     parts, began = [], time.perf_counter()
-    with run.progress(f"Trying {config.network} at {max(config.shape)} pixels", len(loader)) as advance:
+    with run.progress(f"Trying {what} at {max(config.shape)} pixels", len(loader)) as advance:
         for part in in_batches(work, range(len(loader)), batch_size(config, run.backend)):
             parts.append(part)
             advance(len(part.values))

@@ -35,22 +35,6 @@ def test_objects_too_small_for_any_input_get_advice():
     assert "tiles" in recipe.reasons["size"]
 
 
-@pytest.mark.parametrize(
-    ("sides", "count", "from_above"),
-    [
-        ([(50, 55), (55, 50)], 60, True),
-        ([(50, 55), (55, 50)], 5, False),
-        ([(20, 22), (110, 100)], 60, False),
-        ([(30, 55), (33, 50)], 60, False),
-        ([(300, 330), (330, 300)], 60, False),
-    ],
-    ids=["cells", "too few to tell", "near and far", "standing", "portraits"],
-)
-def test_only_objects_seen_from_above_are_turned_upside_down(sides, count, from_above):
-    samples = [sample(boxes=[("a", 0, 0, *side) for side in sides], size=(480, 640)) for _ in range(count)]
-    assert propose("detect", samples).augmentation.flip_vertical == from_above
-
-
 def test_a_rare_small_class_sets_the_size():
     common = with_squares(400)
     rare = sample(boxes=[("b", 0, 0, 60, 60)], size=(900, 1200))

@@ -49,6 +49,7 @@ class LandmarksLearner(SpatialLearner[LandmarksSettings]):
     losses = ("heatmap", "squared")
     renewed = ("window",)
     questions = (SIZE,)
+    turns = ()  # the labels tell, by their `symmetry`
 
     @classmethod
     def propose(cls, dataset: Dataset, statistics: DatasetStatistics, options: Options, choices: Choices) -> Recipe:
