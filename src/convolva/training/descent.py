@@ -21,14 +21,14 @@ from convolva.tasks.decoder import Predictions
 from convolva.training.checkpoint import Checkpoint
 from convolva.training.describing import describe_training
 from convolva.training.loader import FeatureLoader, ImageLoader, Loader, steps_per_epoch
-from convolva.training.loop import Budget, Loop
+from convolva.training.loop import Budget, Loop, LoopState
 from convolva.training.memory import require_step
 from convolva.training.run import TrainingRun
 from convolva.training.setup import Setup
 from convolva.training.trainer import Trainer
 from convolva.training.validator import Validator
 
-HEAD_VIEWS = 2  # of each image, for a head that fine-tuning will follow
+HEAD_VIEWS = 2  # of each image, for a head that fine-tuning will follow, unless the recipe has its own
 CACHE_LIMIT = 8 << 30  # bytes of frozen stages' output, beyond which they are run again at every step
 
 
@@ -53,15 +53,16 @@ def descend(
     require_step(setup.network, setup.config, recipe, len(images.train) // (steps * run.group.size), run.backend)
     epochs = run.options.epochs if minutes else recipe.epochs
     run.say(describe_training(recipe, epochs, minutes))
-    if recipe.head_epochs and not run.start.progress:
-        _fit_head(setup, run)
+    resumable = resumable or run.start
+    resumes = bool(run.start.progress) and not LoopState.from_json(run.start.progress).head_alone
+    if recipe.head_epochs and not resumes:
+        _fit_head(setup, run, resumable)
     trainer, loader, validator = _equip(setup, epochs, run)
     searched = len(images.train) if first is None and setup.probe_site else 0
     budget = Budget(epochs, minutes and 60 * minutes, 2 * len(setup.validated) + len(images.test) + searched)
-    loop = Loop(trainer, loader, validator, budget, run, resumable or run.start)
-    if run.start.progress:
+    loop = Loop(trainer, loader, validator, budget, run, resumable)
+    if resumes:
         loop.resume(run.start)
-        run.say(f"Resuming {loop.state.done:.0%} of the way through")
     elif first:
         loop.start_from(first)
         run.announce([first], setup.learner)
@@ -76,12 +77,16 @@ def descend(
     return Descent(history, history[best], validator.predict(trainer.begin_validating()), diverged, features)
 
 
-def _fit_head(setup: Setup, run: TrainingRun) -> None:
-    """So that fine-tuning does not begin with a random head's gradients. It is too short to be worth a checkpoint."""
-    recipe = replace(setup.recipe, transfer="head", epochs=setup.recipe.head_epochs, ema=0.0, views=HEAD_VIEWS)
-    alone, aside = replace(setup.following(recipe), images=replace(setup.images, val=setup.images.val[:0])), run.aside()
-    trainer, loader, validator = _equip(alone, recipe.epochs, aside, validates=False)
-    Loop(trainer, loader, validator, Budget(recipe.epochs, None, 0), aside, aside.start).finish()
+def _fit_head(setup: Setup, run: TrainingRun, resumable: Checkpoint) -> None:
+    """So that fine-tuning does not begin with a random head's gradients. Nothing is validated meanwhile."""
+    epochs, views = setup.recipe.head_epochs, setup.recipe.views or HEAD_VIEWS
+    recipe = replace(setup.recipe, transfer="head", epochs=epochs, ema=0.0, views=views, tuning_lr=None)
+    alone = replace(setup.following(recipe), images=replace(setup.images, val=setup.images.val[:0]))
+    loop = Loop(*_equip(alone, epochs, run, validates=False), Budget(epochs, None, 0), run, resumable)
+    loop.state.head_alone = True
+    if run.start.progress:
+        loop.resume(run.start)
+    loop.finish()
 
 
 def _equip(

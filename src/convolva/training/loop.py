@@ -52,6 +52,7 @@ class LoopState:
     first_loss: float = 0.0
     recent_loss: float = 0.0
     diverged: bool = False
+    head_alone: bool = False  # these are the recipe's `head_epochs`, which another loop will follow
 
     @classmethod
     def from_json(cls, fields: Mapping[str, Any]) -> LoopState:
@@ -85,6 +86,9 @@ class Loop:
         self.state, self._best = LoopState.from_json(saved.progress), under("best", saved.tensors)
         self.trainer.restore(saved.tensors)
         self.run.clock.set(self.state.seconds)
+        self.run.say(
+            f"Resuming {self.state.done:.0%} of the way through" + " the head's epochs" * self.state.head_alone
+        )
 
     def finish(self) -> None:
         """Train to the end, or until the loss diverges, and leave the best weights in the network."""
@@ -178,7 +182,8 @@ class Loop:
         sound = bool(epoch.metrics) or not self.validator.held_out
         if sound and (now.best is None or self.validator.keeps(epoch, now.history)):
             self._keep()
-        self.run.announce(now.history, self.trainer.learner)
+        if not now.head_alone:
+            self.run.announce(now.history, self.trainer.learner)
 
     def _keep(self) -> None:
         self.state.best = len(self.state.history) - 1
