@@ -2,13 +2,13 @@
 
 import pytest
 import torch
-from hypothesis import assume, given
+from hypothesis import assume, example, given
 from hypothesis import strategies as st
 from kernel_checks import Function, check_inference, force_method, most_reduced, threads
 from torch import nn
 from torch.nn import functional
 
-from convolva.engine import chains
+from convolva.engine import chains, placement
 from convolva.kernels.compiler.isa import current
 from convolva.kernels.operations import direct, strips
 
@@ -31,6 +31,7 @@ def paired(monkeypatch):
 def in_strips(monkeypatch):
     """Small images would not be worth it."""
     monkeypatch.setattr(chains, "_pays", lambda *_: True)
+    monkeypatch.setattr(placement, "_FEWEST_PIXELS", 0)  # or threads might share the work anew within the chain
     return spy(monkeypatch, strips, "convolve_strips")
 
 
@@ -50,6 +51,7 @@ def unit(inputs, outputs, *geometry, **options):
     channels=st.sampled_from([(21, 1), (48, 1), (48, 4)]),
     team=st.integers(1, 3),
 )
+@example(shape=(3, 40, 7), before=(1, 1), stencil=(3, 2, 1), after=False, channels=(21, 1), team=3)
 def test_around_a_stencil(each_isa, monkeypatch, in_strips, precision, shape, before, stencil, after, channels, team):
     assume(before or after)
     force_method(monkeypatch, most_reduced(precision))

@@ -24,6 +24,7 @@ import convolva
 from convolva import tasks
 from convolva.errors import InputError
 from convolva.tasks.classify import recipes
+from convolva.tasks.detect.learner import DetectLearner
 from convolva.training import loop
 from convolva.training.checkpoint import Checkpoint
 
@@ -143,6 +144,23 @@ def test_the_other_tasks_resume_from_their_stored_recipes(tmp_path, task):
         train_until(2, partial(signal.raise_signal, signal.SIGINT), data, tmp_path / "broken", **options)
     convolva.train(data, tmp_path / "broken", resume=True)
     assert weights_of(tmp_path / "broken") == weights_of(tmp_path / "unbroken")
+
+
+def test_before_and_after_the_heads_own_epochs(tmp_path, monkeypatch):
+    (tmp_path / "data").mkdir()
+    data, propose = tasks.named("detect").write_demo(tmp_path / "data").data, DetectLearner.propose
+    monkeypatch.setattr(DetectLearner, "propose", lambda *inputs: propose(*inputs).but("", head_epochs=3))
+    save_file(convolva.nets.create(NETWORK, 3, size=64).state_dict(), tmp_path / "weights")
+    options = {"model": NETWORK, "weights": tmp_path / "weights", "size": 64, "epochs": 2, "batch": 1000}
+    convolva.train(data, tmp_path / "unbroken", **options)
+    interrupt = partial(signal.raise_signal, signal.SIGINT)
+    with pytest.raises(KeyboardInterrupt):
+        train_until(1, interrupt, data, tmp_path / "broken", **options)
+    with pytest.raises(KeyboardInterrupt):
+        train_until(1, interrupt, data, tmp_path / "broken", resume=True)
+    train_until(1, kill, data, tmp_path / "broken", resume=True)  # an epoch is a step, and one is left
+    assert weights_of(tmp_path / "broken") == weights_of(tmp_path / "unbroken")
+    assert figures(tmp_path / "broken") == figures(tmp_path / "unbroken")
 
 
 def test_a_run_of_format_1_stays_with_the_folders_beside_labels_that_it_did_not_know(shapes, unbroken, tmp_path):
