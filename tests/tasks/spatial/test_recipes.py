@@ -5,11 +5,12 @@ import pytest
 import torch
 from spatial_cases import blank_maps, config, dataset, sample
 
-from convolva import tasks
+from convolva import nets, tasks
 from convolva.data.resize import Resize
 from convolva.errors import InputError
 from convolva.tasks.choices import Choices
 from convolva.tasks.options import Options
+from convolva.training.trainer import learning_rate
 
 
 def propose(task, samples, choices=None, **options):
@@ -35,20 +36,12 @@ def test_objects_too_small_for_any_input_get_advice():
     assert "tiles" in recipe.reasons["size"]
 
 
-@pytest.mark.parametrize(
-    ("sides", "count", "from_above"),
-    [
-        ([(50, 55), (55, 50)], 60, True),
-        ([(50, 55), (55, 50)], 5, False),
-        ([(20, 22), (110, 100)], 60, False),
-        ([(30, 55), (33, 50)], 60, False),
-        ([(300, 330), (330, 300)], 60, False),
-    ],
-    ids=["cells", "too few to tell", "near and far", "standing", "portraits"],
-)
-def test_only_objects_seen_from_above_are_turned_upside_down(sides, count, from_above):
-    samples = [sample(boxes=[("a", 0, 0, *side) for side in sides], size=(480, 640)) for _ in range(count)]
-    assert propose("detect", samples).augmentation.flip_vertical == from_above
+def test_the_large_backbones_last_stage_is_fine_tuned_beneath_a_fitted_head_unless_the_user_sets_the_length():
+    recipe, frozen = (propose("detect", with_squares(100), Choices(large=True), epochs=n) for n in (None, 30))
+    stages = len(nets.outline(recipe.model, 2, 3, (64, 64)).stages)
+    assert (recipe.frozen_of(stages), frozen.frozen_of(stages)) == (stages - 1, stages)
+    assert recipe.head_epochs == frozen.usual_epochs > 10 * recipe.epochs
+    assert learning_rate(recipe, 0.5) < learning_rate(frozen, 0.5) / 5
 
 
 def test_a_rare_small_class_sets_the_size():

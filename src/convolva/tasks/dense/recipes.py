@@ -60,9 +60,9 @@ class Needs:
 
 
 def dense_recipe(
-    dataset: Dataset, options: Options, choices: Choices, needs: Needs, model: str, loss: str, from_above: bool
+    dataset: Dataset, options: Options, choices: Choices, needs: Needs, model: str, loss: str
 ) -> tuple[Recipe, Size | None]:
-    """And the window that it trains on, if that is not the whole input. `from_above` is for images seen whole."""
+    """And the window that it trains on, if that is not the whole input."""
     measured, kept = needs.measured, choices.kept
     sides, scratch = measured.sizes.max(1), options.transfer == "none"
     tiled = kept.tiled if kept else not needs.framed
@@ -86,7 +86,7 @@ def dense_recipe(
     crops = int(np.clip(crops, math.ceil(8 * batch / count), max(steps * batch // (8 * count), 1))) if tiled else 1
     usual = max(round(steps * batch / (count * crops)), 3)
     epochs = options.epochs or usual
-    turned = not _have_their_place(measured) and (tiled or from_above)
+    turned = tiled and not _have_their_place(measured)
     recipe = Recipe(
         model=model,
         size=size,
@@ -122,7 +122,7 @@ def dense_recipe(
             "size": needs.words.format(needs.size * scale),
             "epochs": f"for {counted(count, 'image')}",
             "transfer": "edges and textures are learned already",
-            "augmentation": "nothing shows which way is up" if turned else "the images have a way up",
+            "augmentation": "nothing shows which way is up" if turned else "the images may have a way up",
         },
     )
     return recipe, window if window != size else None

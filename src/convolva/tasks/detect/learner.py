@@ -14,12 +14,12 @@ import torch
 from convolva.data.instances import SPARE, Instances
 from convolva.data.resize import Tiling
 from convolva.tasks.choices import BACKBONE, SIZE, Choices, is_large
+from convolva.tasks.detect.augmentation import augmentation_for
 from convolva.tasks.detect.decoder import class_logits
 from convolva.tasks.detect.head import FactorisedHead
 from convolva.tasks.detect.loss import class_loss, loss
 from convolva.tasks.detect.settings import DetectSettings
 from convolva.tasks.detect.tiling import TILE, tiling_for
-from convolva.tasks.spatial.augmentation import augmentation_for
 from convolva.tasks.spatial.crops import cropped
 from convolva.tasks.spatial.heads import PyramidHead
 from convolva.tasks.spatial.learner import Blobs, SpatialLearner
@@ -30,6 +30,7 @@ from convolva.tasks.spatial.recipes import (
     backbone_for,
     multiple,
     starting_recipe,
+    then_fine_tuned,
     wants_standardising,
 )
 
@@ -88,7 +89,7 @@ class DetectLearner(SpatialLearner[DetectSettings]):
             side, crops = max(size), 0
         small, large = small * side, large * side
         augmentation, why = augmentation_for(labels, sides)
-        effort = 840 if is_large(model) and not options.transfer else 420  # frozen, it has the time
+        effort = 840 if is_large(model) and options.transfer in (None, "head") else 420  # frozen, it has the time
         recipe = starting_recipe(
             dataset,
             options,
@@ -109,6 +110,8 @@ class DetectLearner(SpatialLearner[DetectSettings]):
             recipe = replace(recipe, optimizer="muon")
         if recipe.transfer == "head":  # the decay is for the layers that Muon leaves, above all the class's
             recipe = replace(recipe, batch=max(recipe.batch, 8), lr=8e-3, weight_decay=1.5)
+            if not (options.transfer or options.epochs or options.minutes):
+                recipe = then_fine_tuned(recipe)
         used = {4: small < 12, 8: True, 16: True, 32: large > 128 or factorised}
         settings = DetectSettings(
             strides=[stride for stride in used if used[stride]],

@@ -18,7 +18,6 @@ from convolva.tasks.dense.recipes import Needs, dense_recipe
 from convolva.tasks.segment.grouping import ACROSS, CLASSES, FOREGROUND, RADIUS
 from convolva.tasks.segment.settings import SegmentSettings
 from convolva.tasks.segment.targets import centre_targets
-from convolva.tasks.spatial.augmentation import seen_from_above
 from convolva.tasks.spatial.recipes import LabelSizes
 
 if TYPE_CHECKING:
@@ -61,8 +60,7 @@ class SegmentLearner(DenseLearner[SegmentSettings]):
             words="the median object is then {:.0f} pixels across",
             size=typical,
         )
-        model, from_above = options.model or cls.small_backbone, seen_from_above(*measured.objects())
-        recipe, window = dense_recipe(dataset, options, choices, needs, model, "offsets", from_above)
+        recipe, window = dense_recipe(dataset, options, choices, needs, options.model or cls.small_backbone, "offsets")
         assert recipe.tiling
         scale = recipe.tiling.scale
         settings = SegmentSettings(

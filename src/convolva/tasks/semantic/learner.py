@@ -63,8 +63,7 @@ class SemanticLearner(DenseLearner[SemanticSettings]):
             words="thin regions are then {:.0f} pixels thick",
             size=thin,
         )
-        model = options.model or cls.small_backbone
-        recipe, window = dense_recipe(dataset, options, choices, needs, model, "dice", from_above=False)
+        recipe, window = dense_recipe(dataset, options, choices, needs, options.model or cls.small_backbone, "dice")
         return replace(recipe, settings=asdict(SemanticSettings(32, window and list(window))))
 
     @staticmethod
