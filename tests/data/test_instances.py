@@ -1,19 +1,18 @@
 """Instances are placed and warped as the pixels of their images are."""
 
-from dataclasses import replace
-
 import numpy as np
 import pytest
 from drawn_files import rasterised
 from hypothesis import given
 from hypothesis import strategies as st
 from scipy import ndimage
-from spatial_cases import SIZE
+from spatial_cases import SIZE, config
 
 from convolva.data.augment import Augmentation
 from convolva.data.instances import SPARE, Instances
-from convolva.data.records import Box, Instance, Keypoint, Mask
+from convolva.data.records import Box, Instance, Keypoint, Mask, Sample
 from convolva.data.resize import Resize
+from convolva.tasks.segment.learner import SegmentLearner
 
 GEOMETRY = Augmentation(mirror=True, flip_vertical=True, rotate=180, scale=(0.7, 1.2), stretch=0.3, border="black")
 
@@ -42,13 +41,15 @@ def test_one_warp_moves_boxes_keypoints_and_masks_as_it_moves_the_pixels(seed, f
     original = 255 * np.dstack([rasterised(mask, 240, 320) for mask in (LETTER, EGG, SPOT)]).astype(np.uint8)
     pixels, placement = Resize(200, 224, fit).load(original)
     warp = GEOMETRY.draw(seed, 3, (200, 224))
-    placed = Instances.placed([INSTANCES] * 3, [placement] * 3, ["egg", "letter"], ["spot"], with_masks=True)
-    moved = warp.instances(placed)
+    placed = Instances.placed([INSTANCES] * 3, [placement] * 3, ["egg", "letter"], ["spot"])
+    moved, sample = warp.instances(placed), Sample("x", original, instances=tuple(INSTANCES))
+    learner = SegmentLearner(config("segment", ["egg", "letter"]), None, None)
+    numbers = learner.label_images([sample] * 3, [placement] * 3, warp)
     assert moved.classes.tolist() == [[1, 0]] * 3 and np.isnan(moved.points[:, 0]).all()
     for index, image in enumerate(warp.images(np.stack([pixels] * 3))):
         letter, egg, spot = np.moveaxis(image > 127, 2, 0)
-        assert_same_but_for_the_outline(rasterised(moved.masks[index, 0], 200, 224), letter)
-        assert_same_but_for_the_outline(rasterised(moved.masks[index, 1], 200, 224), egg)
+        assert_same_but_for_the_outline(numbers[index] == 1, letter)
+        assert_same_but_for_the_outline(numbers[index] == 2, egg)
         rows, columns = np.nonzero(egg)
         assert moved.boxes[index, 1] == pytest.approx(
             [columns.min(), rows.min(), columns.max() + 1, rows.max() + 1], abs=1.1
@@ -67,10 +68,8 @@ def test_a_moved_instance_is_trained_on_ignored_or_gone():
         Instance("a", Box(60, 20, 100, 60), ignore=True),
         Instance("unknown", Box(60, 20, 100, 60)),
     ]
-    instances = [replace(one, mask=Mask.of([[*one.box, one.box.x0, one.box.y1]])) for one in instances]
     half = Resize(*SIZE, "letterbox").place(192, 128)
-    moved = warp.instances(Instances.placed([instances, []], [half, half], ("a", "b"), with_masks=True))
+    moved = warp.instances(Instances.placed([instances, []], [half, half], ("a", "b")))
     assert moved.boxes[0, 0] == pytest.approx([10, 10, 30, 30])
     assert moved.classes.tolist() == [[1, 0, SPARE, 0, 0], [SPARE] * 5]
     assert moved.ignore.tolist() == [[False, True, False, True, True], [False] * 5]
-    assert list(moved.masks) == [(0, 0), (0, 1), (0, 3), (0, 4)]

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Literal
 
 import numpy as np
@@ -135,18 +134,16 @@ class Warp:
         return changed
 
     def instances(self, instances: Instances, mirror: Sequence[int] = ()) -> Instances:
-        """Move boxes, keypoints and masks as the pixels move. An object that leaves the image becomes a spare row."""
+        """Move boxes and keypoints as the pixels move. An object that leaves the image becomes a spare row."""
         whole, boxes = self._unclipped(instances.boxes), self.boxes(instances.boxes)
         in_view = np.where(np.isnan(whole[..., 0]), 1, np.nan_to_num(_sides(boxes).prod(-1) / _sides(whole).prod(-1)))
         present = (instances.classes != SPARE) & (in_view > 0)
-        masks = {row: mask for row, mask in instances.masks.items() if present[row]}
         return replace(
             instances,
             classes=np.where(present, instances.classes, SPARE),
             ignore=(instances.ignore | (in_view < IN_VIEW)) & present,
             boxes=boxes,
             points=self.points(instances.points, mirror),
-            masks={row: mask.moved(partial(_move, self.matrices[row[0]])) for row, mask in masks.items()},
         )
 
     def points(self, points: np.ndarray, mirror: Sequence[int] = ()) -> np.ndarray:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from convolva.data.records import Instance, Mask
+from convolva.data.records import Instance
 from convolva.data.resize import Placement
 
 SPARE = -1  # the class of a row that holds no instance
@@ -21,7 +21,6 @@ class Instances:
     ignore: np.ndarray  # likewise
     boxes: np.ndarray  # (images, instances, 4)
     points: np.ndarray  # (images, instances, keypoints, 3), as `keypoint_table` gives them
-    masks: dict[tuple[int, int], Mask]  # by image and instance
 
     @classmethod
     def placed(
@@ -30,12 +29,11 @@ class Instances:
         placements: Sequence[Placement],
         classes: Sequence[str] = (),
         keypoints: Sequence[str] = (),
-        with_masks: bool = False,
     ) -> Instances:
         """Classes and keypoints are matched by name. An instance of a class that is not among them is ignored."""
         shape = len(images), max(1, *map(len, images))
         boxes, points = np.full((*shape, 4), np.nan), np.full((*shape, len(keypoints), 3), np.nan)
-        labels, ignore, masks = np.full(shape, SPARE), np.zeros(shape, bool), {}
+        labels, ignore = np.full(shape, SPARE), np.zeros(shape, bool)
         index = {name: label for label, name in enumerate(classes)}
         for image, (instances, placement) in enumerate(zip(images, placements, strict=True)):
             rows = image, slice(len(instances))
@@ -45,10 +43,7 @@ class Instances:
             if keypoints:
                 points[rows] = keypoint_table(instances, keypoints)
                 points[image, ..., :2] = placement.to_network(points[image, ..., :2])
-            for row, one in enumerate(instances if with_masks else ()):
-                if one.mask:
-                    masks[image, row] = one.mask.moved(placement.to_network)
-        return cls(labels, ignore, boxes, points, masks)
+        return cls(labels, ignore, boxes, points)
 
 
 def box_table(instances: Sequence[Instance]) -> np.ndarray:

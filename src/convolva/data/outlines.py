@@ -54,24 +54,25 @@ def _with_outlines_only(dataset: Dataset) -> Dataset:
     return replace(dataset, names=names, samples=samples, findings=(*dataset.findings, *findings))
 
 
-def ignoring(dataset: Dataset, names: Collection[str]) -> Dataset:
-    """With the objects of these classes neither taught nor scored."""
-    if not names or dataset.legend:  # masks have had their ignored values taken out already
+def ignoring(dataset: Dataset, given: Collection[str]) -> Dataset:
+    """With the objects of these classes neither taught nor scored. Values have been taken out of masks already."""
+    if not given:
         return dataset
-    if dataset.kind in ("labels", "points") or not set(dataset.names[dataset.kind == "pixels" :]) - set(names):
+    classes = set(dataset.names[dataset.kind == "pixels" :])
+    if dataset.kind in ("labels", "points") or classes <= set(given):
         raise InputError(
-            f"--ignore takes values of masks, or some of the classes of objects, and {dataset.source} has none to spare"
+            f"--ignore {' '.join(given)} does not suit {dataset.source}. It takes values of masks or classes of "
+            "objects, and has to leave a class to learn."
         )
-    if lacking := [name for name in names if name not in (*dataset.names, "none")]:
-        finding = Finding("format", f"--ignore {lacking[0]} changes nothing, since no object is of that class")
+    names, others = classes.intersection(given), set(given) - classes - {"none", BACKGROUND}
+    if lacking := sorted(text for text in others if not dataset.legend or text[:1].isalpha()):
+        finding = Finding("format", f"--ignore {lacking[0]} changes nothing, since there is no such class")
         dataset = replace(dataset, findings=(*dataset.findings, finding))
-    samples = tuple(
-        replace(
-            sample,
-            instances=tuple(replace(i, label=VOID, ignore=True) if i.label in names else i for i in sample.instances),
-        )
-        for sample in dataset.samples
-    )
+
+    def spared(one: Instance) -> Instance:
+        return replace(one, label=VOID, ignore=True) if one.label in names else one
+
+    samples = tuple(replace(sample, instances=tuple(map(spared, sample.instances))) for sample in dataset.samples)
     return replace(dataset, names=tuple(name for name in dataset.names if name not in names), samples=samples)
 
 

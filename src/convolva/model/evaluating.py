@@ -19,6 +19,7 @@ from convolva.data.formats import read_dataset
 from convolva.data.formats.tree import path_parts
 from convolva.data.prepare import Scoring, prepare_scoring
 from convolva.data.records import Dataset, Finding, counted
+from convolva.data.resize import Resize
 from convolva.data.store import Store
 from convolva.host.console import progress
 from convolva.inference.scoring import Scored
@@ -45,6 +46,7 @@ class Subject:
     path: Path | None
     decoder: Decoder[Any]
     score: Callable[[Store, np.ndarray, str], Scored]
+    resize: Resize  # that it was trained with, by which it knows the images that it has seen
     own_thresholds: bool  # those that training fitted, and not the user's
 
 
@@ -120,7 +122,7 @@ def _stored_split(
 def _given_split(dataset: Dataset, subject: Subject, split: str | None) -> tuple[Scoring, np.ndarray]:
     """The images to score, and their digests."""
     with progress("Reading images", len(dataset.samples)) as advance:
-        scoring = prepare_scoring(dataset, subject.decoder.config.resize, split, advance)
+        scoring = prepare_scoring(dataset, subject.resize, split, advance)
     return scoring, digests(scoring.store, scoring.indices)
 
 

@@ -326,8 +326,8 @@ class Model:
 
         decoder = self.decoder.at(threshold)
         self.warm_up()
-        own = threshold is None or not decoder.has_thresholds
-        return Subject(self.title, self.path, decoder, partial(self.score, threshold=threshold), own)
+        own, score = threshold is None or not decoder.has_thresholds, partial(self.score, threshold=threshold)
+        return Subject(self.title, self.path, decoder, score, self._as_trained.config.resize, own)
 
     def score(self, store: Store, indices: np.ndarray, split: str, threshold: Threshold = None) -> Scored:
         """`evaluate`, for images that are decoded already."""

@@ -10,6 +10,7 @@ import msgspec
 import numpy as np
 from safetensors.numpy import load, save
 
+from convolva.data.resize import Placement
 from convolva.model.seen import digests
 from convolva.tasks.decoder import Decoder, Predictions
 from convolva.tasks.evaluation import Answers
@@ -53,4 +54,6 @@ class StoredValidation:
 
     def predictions(self, decoder: Decoder[Any], store: Store, indices: np.ndarray, rows: np.ndarray) -> Predictions:
         names, placements = [store.samples[i].name for i in indices], [store.placements[i] for i in indices]
+        if store.resize.tiled:  # whose answers are in the original's pixels
+            placements = [Placement.unchanged(one.width, one.height) for one in placements]
         return Predictions(decoder, names, {name: array[rows] for name, array in self.arrays.items()}, placements)

@@ -50,9 +50,7 @@ class Gallery:
         return [self._answered(row) for row in self.typical]
 
     def explained(self, explainer: Explainer) -> list[Figure]:
-        figures: list[Figure] = []
-        if self._store.scenes:  # a heatmap of each whole image would cost a prediction, on PyTorch's slower kernels
-            return figures
+        figures = []
         for row, index in zip(self.typical, self._scored.indices[self.typical], strict=True):
             (heatmap,) = explainer.heatmaps(self._store.take([index]))  # one by one: large inputs fill memory
             image = overlay(self._image(index), heatmap, self._store.placements[index])

@@ -52,8 +52,10 @@ def _page(evidence: Evidence, network: TaskNetwork, from_training: bool) -> byte
     def prepare(part: nn.Module) -> Forward:
         return _PYTORCH.forward(lambda: part, config)
 
-    with suppress(NoHeatmap):
-        explained = gallery.explained(Explainer(scored.batches[0].decoder, prepare(network), lambda: network, prepare))
+    if not config.resize.tiled:  # whose heatmaps would each cost a whole prediction, on PyTorch's slower kernels
+        with suppress(NoHeatmap):
+            explainer = Explainer(scored.batches[0].decoder, prepare(network), lambda: network, prepare)
+            explained = gallery.explained(explainer)
     example = gallery.typical[0]
     inputs = _PYTORCH.normalise(scored.store.take([scored.indices[example]]), config)
     confused = evaluation.details.get("confusion")

@@ -255,6 +255,35 @@ def test_check_says_whether_values_are_classes_or_objects(tmp_path):
     assert "Each connected piece" in run("check", tmp_path / "semantic", "--task", "segment").out
 
 
+def test_white_is_the_background_of_masks_that_are_nearly_all_white(tmp_path):
+    dataset = read_dataset(laid_out(tmp_path, each("masks/{}.png", NUMBERS, lambda mask: mask != 1)))
+    np.testing.assert_array_equal(classes_of(dataset), [mask == 1 for mask in NUMBERS.values()])
+    assert dataset.legend.values == {"background": 255, "foreground": 0}
+
+
+@pytest.mark.parametrize("values", [[0, 1, 2, 3], [(0, 0, 0), (255, 0, 0), (0, 255, 0), (0, 0, 255)]], ids=str)
+def test_classes_of_lines_one_pixel_wide_are_not_taken_for_soft_edges(tmp_path, values):
+    lines = np.zeros((HEIGHT, WIDTH), int)
+    lines[5::20], lines[10::20], lines[15::20] = 1, 2, 3
+    mask = np.uint8(values)[lines]
+    mask[:2] = 255 if mask.ndim == 2 else 0
+    assert len(read_dataset(laid_out(tmp_path, each("masks/{}.png", dict.fromkeys(STEMS, mask)))).names) == 4
+
+
+@pytest.mark.parametrize(
+    "key",
+    [
+        "background\ntype 1\nleaf (dry), old\n",
+        "class\nbackground\ntype 1\nleaf (dry), old",
+        '0 background\n1 type 1\n2,"leaf (dry), old"',
+        'Classes of 2024\n\nname;id\nbackground;0\ntype 1;1.0\n"leaf (dry), old";2',
+    ],
+)
+def test_names_keep_their_numbers_and_punctuation(tmp_path, key):
+    root = laid_out(tmp_path, each("masks/{}.png", CLASSES) | {"classes.txt": key})
+    assert read_dataset(root).names == ("background", "type 1", "leaf (dry), old")
+
+
 def test_the_same_classes_in_every_image_are_not_objects(tmp_path):
     """Such as an optic disc and its cup."""
     root = laid_out(tmp_path, each("masks/{}.png", NUMBERS, lambda mask: mask * (mask < 3)))

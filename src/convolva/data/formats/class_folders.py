@@ -7,7 +7,7 @@ from pathlib import Path
 
 from convolva.data.files import is_clutter, is_image, split_mentioned, split_named
 from convolva.data.formats.collector import Collector
-from convolva.data.formats.masks import find_masks
+from convolva.data.formats.masks import masks_in
 from convolva.data.formats.reading import clean
 from convolva.data.formats.tree import Tree, others_than, shared_start
 from convolva.data.records import Dataset, Sample, Split, counted
@@ -26,7 +26,7 @@ def find(tree: Tree) -> list[Path]:
 
 
 def read(tree: Tree, images: list[Path]) -> Dataset:
-    depth, found = len(tree.folder.parts), find_masks(images, tree.folder)
+    depth, found = len(tree.folder.parts), tree.once(masks_in)
     masks = found.certain
     images = others_than(masks, images)
     on_masks = masks and f"{masks[0]} looks like a segmentation mask, as {counted(len(masks), 'image')} do"

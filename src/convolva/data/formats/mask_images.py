@@ -17,7 +17,7 @@ from convolva.data.formats.mask_names import Key, read_key
 from convolva.data.formats.mask_pairs import MaskFile, paired
 from convolva.data.formats.mask_pixels import MaskPixels, in_one_encoding, read_mask
 from convolva.data.formats.mask_values import Classes, Masks
-from convolva.data.formats.masks import find_masks
+from convolva.data.formats.masks import find_masks, masks_in
 from convolva.data.formats.tree import Tree, others_than
 from convolva.data.images import UnreadableImage, read_header
 from convolva.data.outlines import UNKNOWN
@@ -47,9 +47,10 @@ class _Reading:
 
 def find(tree: Tree, listed: Sequence[Sample] = ()) -> list[Path]:
     """A folder of flat images that nothing names as masks may be a class of drawings, unless the task wants masks."""
-    wanted = tree.wanted.kind in OUTLINED
-    found = find_masks(_near(tree, listed), tree.folder, expected=wanted)
-    return found.certain or (found.likely if wanted else [])
+    if tree.wanted.kind not in OUTLINED:
+        return tree.once(masks_in).certain
+    found = find_masks(_near(tree, listed), tree.folder, expected=True)
+    return found.certain or found.likely
 
 
 def read(tree: Tree, files: list[Path], listed: Sequence[Sample] = ()) -> Dataset:
@@ -143,7 +144,7 @@ def _interpreted(collector: Collector, pairs: Pairs, masks: Masks, key: Key) -> 
     binary = all(len(mask.areas.keys() - {0, UNKNOWN, *void}) < 2 for mask in masks.values())
     if single and not (binary and 1 < len(tags) <= max(len(pairs) / 2, 2) and "" not in tags):
         own = {photo: masks[one.path] for photo, (one,) in pairs.items()}
-        numbered = binary is False and (len(of_objects) == len(files)) and collector.tree.wanted.kind != "pixels"
+        numbered = not binary and len(of_objects) == len(files) and collector.tree.wanted.kind != "pixels"
         if numbered or mask_values.are_objects(masks, void, collector.tree.wanted, named=_names_several(key)):
             return _as_objects(collector, own, void, key, remarks)
         return _as_classes(own, mask_values.classes_of(masks, void, key, collector.tree.wanted), remarks)
@@ -165,6 +166,8 @@ def _cleaned(collector: Collector, masks: Masks) -> tuple[Masks, set[int], str]:
     """In one encoding and with hard edges; their void values; and what there is to say of that."""
     wanted, masks, remarks = collector.tree.wanted, in_one_encoding(masks), ""
     void = mask_values.asked_void(masks, wanted.ignore)
+    if void and not wanted.legend and not void <= mask_values.pooled_areas(masks).keys():
+        collector.note("masks", f"some value of --ignore {' '.join(wanted.ignore)} is in none of the masks")
     if hard := mask_values.hardened(masks, void):
         masks, remarks = hard, ". Shades at edges go to the nearer of two values, and are ignored among more"
     encoding, legend = next(iter(masks.values())).encoding, wanted.legend

@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
-import json
 import re
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from convolva.data.files import is_image
 from convolva.data.formats.reading import clean, read_json, read_text, valid
 from convolva.data.formats.tree import Tree
 from convolva.data.records import BACKGROUND
 from convolva.errors import InputError
 
-_CALLED = re.compile(r"_?(class(es)?|labels?|id2label|colou?rs?)([ _-]?(names?|dict|map|colou?rs?))?(_seg)?")
-_NUMBER, _HEX = re.compile(r"-?\d+([.,]0+)?"), re.compile(r"#[0-9a-fA-F]{6}")
+_CALLED = re.compile(r"_?(class(es)?|labels?|id2label|colou?rs?|names?)([ _-]?(names?|dict|map|colou?rs?))?(_seg)?")
+_NUMBER, _HEX = re.compile(r"[(\[]?(-?\d+)(?:\.0+)?[)\]]?"), re.compile(r"#[0-9a-fA-F]{6}")
+_CELL = re.compile(r' *"[^"]*"|[^,;:|\t]+')
+_SPACED = re.compile(r"(?:(.*\D) )?(\d+) (\d+) (\d+)(?: (\D.*))?|(\d+) (\D.*)")
 _BACKGROUNDS = (BACKGROUND, "bg", "unlabeled", "unlabelled", "none", "other")
 
 
@@ -49,45 +51,50 @@ def read_key(tree: Tree, stems: Collection[str]) -> Key:
         if file.suffix.lower() in (".txt", ".csv", ".tsv", ".names", ".json") and _CALLED.fullmatch(file.stem.lower())
     ]
     for file in sorted(files, key=lambda file: len(file.parts)):
-        rows = _json_rows(file) if file.suffix.lower() == ".json" else _text_rows(file)
-        if rows and not any("." in cell and Path(cell).stem in stems for row in rows for cell in row):
-            return _key(file, rows)
+        lines = _json_lines(file) if file.suffix.lower() == ".json" else _text_lines(file)
+        images = (Path(word) for line in lines[:20] for word in re.split(r'[,;\s"]', line))
+        if lines and not any(is_image(image) and image.stem in stems for image in images):
+            return _key(file, lines)
     return Key()
 
 
-def _text_rows(file: Path) -> list[list[str]]:
-    lines = [line.strip() for line in read_text(file).splitlines()]
-    lines = [line for line in lines if not line.startswith(("#", "sep=")) or _HEX.match(line)]
-    rows = (
-        re.split(r"[,;:=|\t()\[\]]|(?<![^\W\d_]) +(?=\S)(?<=\d )|(?<=\D) +(?=\d+ +\d+ +\d+$)", line) for line in lines
-    )
-    return [cells for row in rows if (cells := [text for cell in row if (text := clean(cell).strip("\"' "))])]
+def _text_lines(file: Path) -> list[str]:
+    lines = (line.strip() for line in read_text(file).splitlines())
+    return [line for line in lines if _cells(line) and (_HEX.match(line) or not line.startswith(("#", "sep=")))]
 
 
-def _json_rows(file: Path) -> list[list[str]]:
+def _json_lines(file: Path) -> list[str]:
     """A list of names, or a map between names and numbers or colours. Any other JSON is some format's labels."""
     document = read_json(file)
     if isinstance(document, list):
-        return [[clean(name)] for name in document] if all(isinstance(name, str) for name in document) else []
+        return [f'"{name}"' for name in document] if all(isinstance(name, str) for name in document) else []
     with valid(file, "JSON"):
         rows = [[key, *(value if isinstance(value, list) else [value])] for key, value in document.items()]
-    if not all(isinstance(cell, str | int) for row in rows for cell in row):
-        return []
-    return [[clean(cell) if isinstance(cell, str) else json.dumps(cell) for cell in row] for row in rows]
+    plain = all(isinstance(cell, str | int) for row in rows for cell in row)
+    return [",".join(f'"{cell}"' for cell in row) for row in rows] if plain else []
 
 
-def _key(file: Path, rows: list[list[str]]) -> Key:
-    by_number, by_colour = dict[int, str](), dict[int, str]()
-    for row in rows:
-        numbers = [int(float(cell.replace(",", "."))) for cell in row if _NUMBER.fullmatch(cell)]
-        colours = [int(cell[1:], 16) for cell in row if _HEX.fullmatch(cell)]
-        name = next((cell for cell in row if not (_NUMBER.fullmatch(cell) or _HEX.fullmatch(cell))), None)
+def _cells(line: str) -> list[str]:
+    """Spaces part the three numbers of a colour, and a number from a name that follows it."""
+    cells = [text for cell in _CELL.findall(line) if (text := clean(cell).strip('"').strip())]
+    spaced = (found.groups() if (found := _SPACED.fullmatch(cell)) else [cell] for cell in cells)
+    return [part for parts in spaced for part in parts if part]
+
+
+def _key(file: Path, lines: list[str]) -> Key:
+    by_number, by_colour, coded = dict[int, str](), dict[int, str](), 0
+    for cells in map(_cells, lines):
+        numbers = [int(found[1]) for cell in cells if (found := _NUMBER.fullmatch(cell))]
+        colours = [int(cell[1:], 16) for cell in cells if _HEX.fullmatch(cell)]
+        name = next((cell for cell in cells if not (_NUMBER.fullmatch(cell) or _HEX.fullmatch(cell))), None)
         if len(numbers) >= 3 and all(0 <= part < 256 for part in numbers[-3:]):
             numbers, colours = numbers[:-3], [int.from_bytes(bytes(numbers[-3:]))]
+        coded += bool(name and (numbers or colours))
         for table, codes in ((by_number, numbers), (by_colour, colours)):
             if name and codes and table.setdefault(codes[0], name) != name:
                 raise InputError(f"{file}: {table[codes[0]]} and {name} have the same value; give each its own")
-    if by_number or by_colour:
+    if 2 * coded >= len(lines):  # the others are its title and its header
         return Key(file, by_number, by_colour)
-    names = [name for row in rows for name in (row if len(rows) == 1 else row[:1]) if name != "__ignore__"]
-    return Key(file, listed=tuple(names))
+    names = _cells(lines[0]) if len(lines) == 1 else [clean(line).strip('",;') for line in lines]
+    header = bool(_CALLED.fullmatch(names[0].lower()))
+    return Key(file, listed=tuple(name for name in names[header:] if name != "__ignore__"))

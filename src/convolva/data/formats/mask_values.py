@@ -26,6 +26,8 @@ MOST_CLASSES = 255
 _VOC_VOID = 0xE0E0C0  # the colour of index 255 in Pascal VOC's palette
 _VOID_NAMES = ("void", "ignore", "__ignore__")
 _FLAT = 0.25  # the share of a value's pixels that are inside an area of it, below which it is only found at edges
+_RARE = 0.002  # of the areas beside the background, under which a value fills one only by chance
+_MOSTLY = 0.8  # of the pixels of black and white masks, from which white is the background
 _APART = 48  # levels, within which a blurred or compressed colour is still the same
 _FEW = 32  # values, which could all be classes
 _SAMPLED = 40  # masks, whose values are taken apart into pieces
@@ -45,34 +47,40 @@ def hardened(masks: Masks, spared: Collection[int]) -> dict[Path, MaskPixels] | 
 
     Between two values, a shade goes to the nearer. Among more it might be taken for a third, so it becomes void.
     """
-    first, areas, inner = next(iter(masks.values())), pooled_areas(masks), Counter[int]()
+    encoding, areas, inner = next(iter(masks.values())).encoding, pooled_areas(masks), Counter[int]()
+    if encoding == "palette" or max(areas) < 2 * _APART or any(mask.deep for mask in masks.values()):
+        return None
     for mask in masks.values():
         inner.update(mask.inner)
-    values = np.array(list(areas))
     flat = [value for value, _ in inner.most_common() if value >= 0 and inner[value] >= _FLAT * areas[value]]
-    shades = len(areas) - len(flat)
-    lossy = any(mask.lossy for mask in masks.values())
-    if first.encoding == "palette" or values.max() < 2 * _APART or any(mask.deep for mask in masks.values()):
+    shades, lossy = areas.keys() - set(flat), any(mask.lossy for mask in masks.values())
+    # Classes of thin lines have no inside either. They are a few colours, or small indices.
+    many = len(shades) > _FEW // 4 if encoding == "colour" else len(shades) > 2 and max(shades - {255}) > _FEW
+    if not shades or not (lossy or (many and (len(shades) > len(flat) or _are_ramps(areas, inner)))):
         return None
-    if not shades or not (lossy or (shades > 2 and (shades > len(flat) or _are_ramps(areas, inner)))):
-        return None
-    points = _channels(values, first.encoding)
-    brightest = int(values[points.sum(1).argmax()])  # lines may be too thin to have an inside
-    solid = [value for value in flat[1:] if inner[value] >= 0.01 * sum(inner[other] for other in flat[1:])]
-    anchors: list[int] = []
-    for value in (*flat[:1], *solid, *[brightest] * (first.encoding == "grey" or not solid)):
-        if (
-            not anchors
-            or np.ptp(_channels(np.array([[value] * len(anchors), anchors]), first.encoding), axis=0).max(1).min()
-            > _APART
-        ):
-            anchors.append(value)
-    distances = np.linalg.norm(points[:, None] - _channels(np.array(anchors), first.encoding), axis=2)
-    nearest = np.array(anchors)[distances.argmin(1)]
+    values = np.array(list(areas))
+    points, anchors = (
+        _channels(values, encoding),
+        _anchors(values, flat, inner, encoding, _APART if lossy else _APART // 3),
+    )
+    distances = np.stack([np.linalg.norm(points - anchor, axis=1) for anchor in _channels(anchors, encoding)], 1)
+    nearest = anchors[distances.argmin(1)]
     if len(anchors) > 2:
         nearest[distances.min(1) > (_APART if lossy else 0)] = UNKNOWN
     code = dict(zip(values.tolist(), nearest.tolist(), strict=True)) | {value: value for value in spared}
-    return {file: mask.recoded(first.encoding, code) for file, mask in masks.items()}
+    return {file: mask.recoded(encoding, code) for file, mask in masks.items()}
+
+
+def _anchors(values: np.ndarray, flat: list[int], inner: Counter[int], encoding: Encoding, apart: int) -> np.ndarray:
+    """The values that were painted: those that fill areas, and the brightest, for lines too thin to fill any."""
+    least = _RARE * sum(inner[value] for value in flat[1:])
+    painted = flat[:1] + [value for value in flat[1:] if inner[value] >= least]
+    if encoding == "grey" or len(painted) < 2:
+        painted.append(int(values[_channels(values, encoding).sum(1).argmax()]))
+    colours, kept = _channels(np.array(painted), encoding), [0]
+    for row, colour in enumerate(colours):
+        kept += [row] * bool(abs(colours[kept] - colour).max(1).min() > apart)
+    return np.array(painted)[kept]
 
 
 def _are_ramps(areas: Counter[int], inner: Counter[int]) -> bool:
@@ -135,8 +143,10 @@ def are_objects(masks: Masks, void: Collection[int], wanted: Wanted, named: bool
     values, most = {value for some in own for value in some}, max(map(len, own))
     if len(values) > MOST_CLASSES:
         return True
-    if wanted.legend and most > 1:
-        return wanted.legend.objects
+    if (legend := wanted.legend) and values <= legend.names_by(next(iter(masks.values())).encoding).keys():
+        return False
+    if legend and legend.objects and not legend.values and most > 1:
+        return True
     if named or most < 2:
         return False
     sampled = [mask for mask, some in zip(masks.values(), own, strict=True) if some]
@@ -183,23 +193,24 @@ def classes_of(masks: Masks, void: Collection[int], key: Key, wanted: Wanted) ->
     given = key.names(values, colours)
     known = wanted.legend.names_by(encoding) if wanted.legend else {}
     binary = values[0] == 0 and (len(values) == 2 or (values[1:] == [1, 255] and not given))
-    usual = values[0] if 0 in values or encoding != "colour" else max(values, key=areas.__getitem__)
-    first = next((value for value in values if given.get(value, "").lower() == BACKGROUND), usual)
+    usual = max(values, key=areas.__getitem__)
+    inverted = binary and areas[usual] > _MOSTLY * areas.total() and not (given or known)
+    if not inverted and (0 in values or encoding != "colour"):
+        usual = values[0]
+    first = next((value for value in values if given.get(value, "").strip("_").lower() == BACKGROUND), usual)
 
     def name(value: int) -> str:
-        if value in known or value in given:
-            return (
-                given[value]
-                if value in given and (value not in known or given[value] in wanted.names)
-                else known[value]
-            )
-        if binary and value:
+        if value in given and (value not in known or given[value] in wanted.names):
+            return BACKGROUND if given[value] == "_background_" else given[value]
+        if value in known:
+            return known[value]
+        if binary and value != first:
             return wanted.names[-1] if len(wanted.names) == 1 + (wanted.kind == "pixels") else FOREGROUND
-        return BACKGROUND if value == 0 else f"#{value:06x}" if encoding == "colour" else str(value)
+        return BACKGROUND if value == 0 or binary else f"#{value:06x}" if encoding == "colour" else str(value)
 
-    ordered = (first, *(sorted(values, key=name) if encoding == "colour" else values))
-    names = {value: BACKGROUND if name(value) == "_background_" else name(value) for value in ordered}
-    names = {v: one for v, one in names.items() if one not in wanted.ignore and one.lower() not in _VOID_NAMES}
+    names = {value: name(value) for value in (first, *(sorted(values, key=name) if encoding == "colour" else values))}
+    unwanted = {names[first]}.intersection(wanted.ignore)  # `ignoring` takes out any other class
+    names = {value: one for value, one in names.items() if one not in unwanted and one.lower() not in _VOID_NAMES}
     by_name = {one: value for value, one in names.items()}
     if wanted.legend and wanted.legend.values:  # these masks may happen to lack the model's background
         by_name = dict([next(iter(wanted.legend.values.items()))]) | by_name

@@ -11,7 +11,8 @@ from pathlib import Path
 
 import numpy as np
 
-from convolva.data.formats.tree import MASK_HINT, shared_start
+from convolva.data.files import is_image
+from convolva.data.formats.tree import MASK_HINT, Tree, shared_start
 from convolva.data.images import UnreadableImage, read_image
 
 _LOSSY = (".jpg", ".jpeg", ".jpe", ".jfif", ".heic", ".heif", ".avif")
@@ -35,6 +36,10 @@ class _Look:
     roughness: float  # the share of the pixels that differ from both of their neighbours in a row
     flat: bool
     richness: int  # how many colours it has, and more if they are not all grey
+
+
+def masks_in(tree: Tree) -> Masks:
+    return find_masks([file for file in tree.files if is_image(file)], tree.folder)
 
 
 def find_masks(images: Sequence[Path], root: Path, expected: bool = False) -> Masks:

@@ -58,6 +58,7 @@ class Tree:
         self._ancestors: dict[int, dict[tuple[str, ...], list[Path]]] = {}
         self._located: dict[tuple[str, Path, Split | None, str], Path | str | None] = {}
         self._parsed: dict[tuple[Callable[[Path], Any], Path], Any] = {}
+        self._surveyed: dict[Callable[[Tree], Any], Any] = {}
 
     @cached_property
     def files(self) -> list[Path]:
@@ -86,6 +87,12 @@ class Tree:
         if (parse, file) not in self._parsed:
             self._parsed[parse, file] = parse(file)
         return self._parsed[parse, file]
+
+    def once(self, survey: Callable[[Tree], Parsed]) -> Parsed:
+        """`survey(self)`, likewise."""
+        if survey not in self._surveyed:
+            self._surveyed[survey] = survey(self)
+        return self._surveyed[survey]
 
     def json_files(self, recognises: Callable[[frozenset[str]], object]) -> list[Path]:
         """Those of one format, which is told by its keys."""

@@ -95,16 +95,23 @@ def _owners(pixels: _Pixels, width: int, height: int) -> np.ndarray:
     """The object of each pixel, or -1."""
     if not len(pixels.places):
         return np.zeros(0, np.intp)
-    rows = np.array([1, width], np.int32)
-    own = pixels.places @ rows
-    aims = np.rint(pixels.places + pixels.offsets).clip(0, (width - 1, height - 1)).astype(np.int32) @ rows
-    following = np.searchsorted(own, aims).clip(0, len(own) - 1)
-    following = np.where(own[following] == aims, following, np.arange(len(own)))  # the background points nowhere
+    (x, y), (across, down) = pixels.places.T, pixels.offsets.T
+    own, aims = y * width + x, _aimed_at(y, down, height) * width + _aimed_at(x, across, width)
+    following = np.searchsorted(own, aims).clip(0, len(own) - 1).astype(np.int32)
+    astray = np.flatnonzero(own[following] != aims)  # at the background, which points nowhere
+    following[astray] = astray
     for _ in range(DOUBLINGS):
         following = following[following]
-    sinks, sink, votes = np.unique(aims[following], return_inverse=True, return_counts=True)
-    places = np.stack(np.divmod(sinks, width)[::-1], 1)
-    return _objects(places, votes, np.bincount(sink, pixels.radii) / votes)[sink]
+    ends = np.flatnonzero(arrivals := np.bincount(following))
+    sinks, sink = np.unique(aims[ends], return_inverse=True)
+    votes, radii = (np.bincount(sink, totals[ends]) for totals in (arrivals, np.bincount(following, pixels.radii)))
+    owners = np.empty(len(own), np.int32)
+    owners[ends] = _objects(np.stack(np.divmod(sinks, width)[::-1], 1), votes, radii / votes)[sink]
+    return owners[following]
+
+
+def _aimed_at(places: np.ndarray, offsets: np.ndarray, length: int) -> np.ndarray:
+    return (places + np.rint(offsets).clip(-length, length).astype(np.int32)).clip(0, length - 1)
 
 
 def _objects(places: np.ndarray, votes: np.ndarray, radii: np.ndarray) -> np.ndarray:

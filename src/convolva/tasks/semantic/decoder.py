@@ -5,8 +5,7 @@ At a threshold of a half that is the argmax. An image's scores are kept as runs,
 
 from __future__ import annotations
 
-import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import InitVar, dataclass, field
 from types import ModuleType
 from typing import TYPE_CHECKING, Any, ClassVar
@@ -16,6 +15,7 @@ from PIL import Image
 
 from convolva.data.records import Legend
 from convolva.data.regions import LabelImage, Region
+from convolva.errors import InputError
 from convolva.tasks.decoder import Array
 from convolva.tasks.dense.cells import pixels_of
 from convolva.tasks.dense.decoder import Cells, DenseDecoder, Masked
@@ -92,12 +92,21 @@ class PixelClasses(Masked):
         }
 
 
+def refuse_background(names: Sequence[str], given: Collection[str], flag: str) -> None:
+    if names[0] in given:
+        raise InputError(f"{flag} {names[0]}: pixels get that class when no other reaches its threshold. Name another.")
+
+
 class SemanticDecoder(DenseDecoder[SemanticSettings]):
     settings_type = SemanticSettings
     meanings: ClassVar = {
         "mask": "The index in `names` of each pixel of the input, at the model's thresholds.",
         "logits": "For each of `names` but the first, which is the background: its calibrated log-odds against that.",
     }
+
+    def __init__(self, config: Config) -> None:
+        super().__init__(config)
+        refuse_background(config.names, config.thresholds, "--threshold")
 
     @property
     def columns(self) -> tuple[str, ...]:
@@ -139,6 +148,6 @@ class SemanticDecoder(DenseDecoder[SemanticSettings]):
     def result(self, image: str, arrays: Mapping[str, np.ndarray], placement: Placement) -> PixelClasses:
         names, lengths = self.config.names, arrays["lengths"]
         classes = arrays["classes"] * (arrays["scores"] >= self.thresholds[arrays["classes"]])
-        areas = map(math.floor, np.bincount(classes, lengths, len(names)))
+        areas = np.bincount(classes, lengths, len(names)).astype(int).tolist()
         runs = (placement.height, placement.width), lengths, classes
         return PixelClasses(image, dict(zip(names, areas, strict=True)), runs=runs)

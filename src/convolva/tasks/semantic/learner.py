@@ -17,6 +17,7 @@ from convolva.tasks.dense.head import DenseHead
 from convolva.tasks.dense.learner import DenseLearner, dice_loss
 from convolva.tasks.dense.measurements import perimeter
 from convolva.tasks.dense.recipes import Needs, dense_recipe
+from convolva.tasks.semantic.decoder import refuse_background
 from convolva.tasks.semantic.settings import SemanticSettings
 from convolva.tasks.spatial.recipes import LabelSizes
 
@@ -50,6 +51,7 @@ class SemanticLearner(DenseLearner[SemanticSettings]):
             raise InputError(
                 f"{dataset.source} has {len(dataset.names):,} classes, and pixels can have {MOST_CLASSES}."
             )
+        refuse_background(dataset.names, options.recall or (), "--recall")
         measured = LabelSizes.of(dataset)
         thicknesses = [_thicknesses(one, *size) for one, size in zip(measured.samples, measured.sizes, strict=True)]
         thin = float(np.percentile(np.concatenate(thicknesses), 20))

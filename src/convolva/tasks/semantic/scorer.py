@@ -67,7 +67,7 @@ class SemanticScorer(Scorer[SemanticSettings]):
     def evaluate(self) -> Evaluation:
         names, areas, count = list(self._places), self._areas(), len(self.samples)
         labelled = (name for sample in self.samples for name in sample.classes)
-        notes = unknown_classes(labelled, self.config.names[1:], "count as missed")
+        notes = unknown_classes(labelled, self.config.names, "count as missed")
         total, metrics = areas.sum(0), self._figures(areas.sum(0))
         commonest = self._scored[total[2, self._scored].argmax()]
         guessed = np.zeros_like(total)
