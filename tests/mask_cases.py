@@ -5,7 +5,6 @@ from pathlib import Path
 
 import numpy as np
 import spatial_cases
-import torch
 from PIL import Image
 from scipy import ndimage
 
@@ -61,12 +60,13 @@ def noisy(task, count, rng):
         maps.append(exact + blotches * ([[[30]], *[[[3]]] * 3, [[25]], [[25]]] if task == "segment" else 25))
         numbers[:20, :20][numbers[:20, :20] == 0] = -1
         samples.append(sample(numbers, f"{row}.png"))
-    as_cells = torch.pixel_unshuffle(torch.tensor(np.float32(maps)), 2).numpy()
     placements = [config.resize.place(*spatial_cases.SIZE[::-1])] * count
     return (
         config,
         samples,
-        tasks.named(task).decoder(config).predictions([s.name for s in samples], [as_cells], placements),
+        tasks.named(task)
+        .decoder(config)
+        .predictions([s.name for s in samples], [np.float32(maps) / 2] * 2, placements),
     )
 
 

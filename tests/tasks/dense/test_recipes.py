@@ -75,7 +75,7 @@ def test_the_loss_is_least_at_the_labels_and_blind_to_void_pixels(task):
 
     def loss_and_gradient(answer):
         pixels = torch.tensor(mask_cases.perfect(task, answer)[None], requires_grad=True)
-        loss = learner.loss([torch.pixel_unshuffle(pixels, 2)], {k: torch.from_numpy(v) for k, v in targets.items()})
+        loss = learner.loss([pixels, 0 * pixels], {k: torch.from_numpy(v) for k, v in targets.items()})
         return loss.item(), torch.autograd.grad(loss, pixels)[0]
 
     (right, _), (wrong, gradient) = loss_and_gradient(numbers), loss_and_gradient(np.roll(numbers, 4, 0))
@@ -86,7 +86,7 @@ def test_the_loss_is_least_at_the_labels_and_blind_to_void_pixels(task):
 def test_every_backbone_answers_for_every_pixel(network):
     config = spatial_cases.config("semantic", "abc", coarsest=32)
     built = tasks.named("semantic").learner.outline(type(config)(**vars(config) | {"network": network})).to("meta")
-    assert pixels_of(torch, built(torch.empty(2, *config.shape, device="meta")), 3).shape == (2, 3, *spatial_cases.SIZE)
+    assert pixels_of(torch, built(torch.empty(2, *config.shape, device="meta"))).shape == (2, 3, *spatial_cases.SIZE)
 
 
 def test_a_network_that_trims_its_maps_is_refused():

@@ -43,6 +43,6 @@ def test_strips_are_resized_as_pytorch_resizes_the_whole(width, height, scale, c
 
 
 def test_cells_become_pixels_as_in_pixel_shuffle():
-    cells = torch.rand(2, 3 * 16, 5, 7)
-    for found in (pixels_of(torch, cells, 3), pixels_of(np, cells.numpy(), 3)):
-        np.testing.assert_array_equal(found, torch.pixel_shuffle(cells, 4))
+    maps = torch.rand(2, 3, 20, 28), torch.rand(2, 3 * 16, 5, 7)
+    for found in (pixels_of(torch, maps), pixels_of(np, [one.numpy() for one in maps])):
+        np.testing.assert_array_equal(found, maps[0] + torch.pixel_shuffle(maps[1], 4))

@@ -1,15 +1,16 @@
-"""The head gives each cell of its finest map the values of all the pixels in it (sub-pixel convolution)."""
+"""From the head's two outputs to one map of pixels."""
 
 from __future__ import annotations
 
-import math
+from collections.abc import Sequence
 from types import ModuleType
 
 from convolva.tasks.decoder import Array
 
 
-def pixels_of(xp: ModuleType, cells: Array, channels: int) -> Array:
-    """(images, channels, height, width). It is PyTorch's `pixel_shuffle`."""
-    stride, (rows, columns) = math.isqrt(cells.shape[1] // channels), cells.shape[2:]
-    parts = xp.moveaxis(cells.reshape(-1, channels, stride, stride, rows, columns), (2, 3), (3, 5))
-    return parts.reshape(-1, channels, rows * stride, columns * stride)
+def pixels_of(xp: ModuleType, maps: Sequence[Array]) -> Array:
+    """(images, channels, height, width). The second map has a channel for each pixel of a cell (`pixel_shuffle`)."""
+    smooth, detail = maps
+    (_, channels, height, width), (rows, columns) = smooth.shape, detail.shape[2:]
+    parts = detail.reshape(-1, channels, height // rows, width // columns, rows, columns)
+    return smooth + xp.moveaxis(parts, (2, 3), (3, 5)).reshape(-1, channels, height, width)

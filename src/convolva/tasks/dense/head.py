@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
+import torch
 from torch import Tensor, nn
 
 from convolva import nets
@@ -12,9 +13,11 @@ from convolva.nets.blocks import ConvBlock
 from convolva.nets.unet import ExpandingPath
 from convolva.tasks.config import Config
 from convolva.tasks.network import Head
-from convolva.tasks.spatial.heads import tapped_maps
+from convolva.tasks.spatial.heads import quiet, tapped_maps
 
 WIDTHS = {1: 16, 2: 32, 4: 64, 8: 64, 16: 128, 32: 128}  # by stride. The fine maps are where the time goes.
+# Of the last features. A few hundred steps move a weight too little to make a logit sure, and doubt blurs an outline.
+LOUDNESS = 4.0
 
 
 class LightExpandingPath(nn.Module):
@@ -34,6 +37,7 @@ class LightExpandingPath(nn.Module):
             for fine, coarse, narrow, wide in zip(maps, maps[1:], widths, widths[1:], strict=False)
         )
         self.blends = nn.ModuleList(ConvBlock(width, width) for width in widths)
+        nn.init.constant_(self.blends.get_parameter("0.norm.weight"), LOUDNESS)
 
     def forward(self, maps: Sequence[Tensor]) -> Tensor:
         x = self.blends[-1](self.laterals[-1](maps[-1]))
@@ -43,9 +47,10 @@ class LightExpandingPath(nn.Module):
 
 
 class DenseHead(Head):
-    """One map with `outputs` channels, which starts at `bias` everywhere.
+    """A channel for each of `bias`, which it starts at. Its two outputs add up to one map: see `pixels_of`.
 
-    The last layer gives each cell of the finest map the values of all its pixels, so nothing wide runs at full size.
+    The first is the finest map's answer, resized. The second corrects each pixel within a cell of that map, which
+    keeps a line that is one pixel wide. So nothing with many channels runs at the input's size.
     """
 
     def __init__(self, config: Config, backbone: nets.Network, coarsest: int, bias: Sequence[float]) -> None:
@@ -63,11 +68,18 @@ class DenseHead(Head):
             )
         self.taps, finest = tuple(one.stage for one in maps), maps[0]
         self.path = ExpandingPath() if own_path else LightExpandingPath(maps)
-        self.pixels = nn.Conv2d(finest.channels if own_path else WIDTHS[finest.stride], len(bias) * finest.stride**2, 1)
-        assert self.pixels.bias is not None
-        nn.init.normal_(self.pixels.weight, std=0.01)
-        self.pixels.bias.data.view(len(bias), -1).copy_(self.pixels.bias.new_tensor(bias)[:, None])
+        channels = finest.channels if own_path else WIDTHS[finest.stride]
+        self.smooth = nn.Sequential(
+            quiet(nn.Conv2d(channels, len(bias), 1)), nn.Upsample(scale_factor=finest.stride, mode="bilinear")
+        )
+        self.detail = quiet(nn.Conv2d(channels, len(bias) * finest.stride**2, 1), spread=0)
+        with torch.no_grad():
+            self.smooth.get_parameter("0.bias").copy_(torch.tensor(bias))
 
-    def forward(self, *maps: Tensor) -> Tensor:
-        """As cells: `pixels_of` makes it a map of pixels."""
-        return self.pixels(self.path(maps))
+    def forward(self, *maps: Tensor) -> tuple[Tensor, Tensor]:
+        x = self.path(maps)
+        return self.smooth(x), self.detail(x)
+
+    def slow(self) -> Iterable[nn.Parameter]:
+        """Or else the corrections take over the answer, and outlines turn into steps."""
+        return self.detail.parameters()

@@ -17,7 +17,7 @@ from convolva.tasks.dense.decoder import Cells, DenseDecoder, Masked
 from convolva.tasks.dense.stitching import Strips
 from convolva.tasks.drawing import Marker
 from convolva.tasks.segment import grouping
-from convolva.tasks.segment.grouping import CLASSES, FOREGROUND, groups
+from convolva.tasks.segment.grouping import FOREGROUND, groups
 from convolva.tasks.segment.settings import SegmentSettings
 from convolva.tasks.spatial.cells import sigmoid
 from convolva.tasks.spatial.objects import DetectedObject, Detection
@@ -78,7 +78,7 @@ class SegmentDecoder(DenseDecoder[SegmentSettings]):
     }
 
     def decode(self, xp: ModuleType, maps: Sequence[Array]) -> dict[str, Array]:
-        return {"maps": pixels_of(xp, maps[0], CLASSES + len(self.config.names))}
+        return {"maps": pixels_of(xp, maps)}
 
     def outputs(self, xp: ModuleType, maps: Sequence[Array]) -> dict[str, Array]:
         """Scores come with the objects, and are calibrated then."""

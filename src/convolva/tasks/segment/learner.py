@@ -96,7 +96,7 @@ class SegmentLearner(DenseLearner[SegmentSettings]):
 
     def loss(self, maps: Sequence[Tensor], targets: Mapping[str, Tensor]) -> Tensor:
         """An object counts by its radius, which is between by its area and all alike."""
-        pixels, classes = pixels_of(torch, maps[0], CLASSES + len(self.config.names)), targets["classes"]
+        pixels, classes = pixels_of(torch, maps), targets["classes"]
         foreground, offsets, log_radii, logits = pixels.split(
             [ACROSS - FOREGROUND, RADIUS - ACROSS, 1, len(self.config.names)], 1
         )

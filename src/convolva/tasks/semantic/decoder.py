@@ -113,7 +113,7 @@ class SemanticDecoder(DenseDecoder[SemanticSettings]):
         return tuple(name for name in super().columns if name != "score")
 
     def decode(self, xp: ModuleType, maps: Sequence[Array]) -> dict[str, Array]:
-        logits = pixels_of(xp, maps[0], len(self.config.names))
+        logits = pixels_of(xp, maps)
         return {"logits": logits[:, 1:] - logits[:, :1]}
 
     def outputs(self, xp: ModuleType, maps: Sequence[Array]) -> dict[str, Array]:

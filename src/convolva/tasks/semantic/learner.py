@@ -89,7 +89,7 @@ class SemanticLearner(DenseLearner[SemanticSettings]):
 
     def loss(self, maps: Sequence[Tensor], targets: Mapping[str, Tensor]) -> Tensor:
         """Dice over the batch goes by area, as the metric does. Dice image by image keeps a thin crack in sight."""
-        logs = pixels_of(torch, maps[0], len(self.config.names)).flatten(2).log_softmax(1)
+        logs = pixels_of(torch, maps).flatten(2).log_softmax(1)
         classes = targets["classes"].flatten(1)[:, None]
         wanted, known = (
             (classes == torch.arange(logs.shape[1], device=logs.device)[:, None]).float(),
