@@ -61,7 +61,7 @@ def nuclei(data, scratch):
 
 
 def mosaic(data, scratch):
-    """The test images side by side in rows, again and again, each row as high as its highest and black below the rest."""
+    """The test images side by side in rows, again and again, with black where a row is not full."""
     names = sorted((data / "nuclei/test/images").iterdir(), key=lambda path: Image.open(path).height)
     parts = [(np.asarray(Image.open(one).convert("RGB")), array(one.parents[1] / "masks" / one.name)) for one in names]
     alone = [

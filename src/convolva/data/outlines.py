@@ -23,6 +23,7 @@ from convolva.data.regions import Region
 from convolva.errors import InputError
 
 UNKNOWN = -1  # in a label image, a pixel that is neither taught nor scored
+MOST_CLASSES = 255  # of pixels, beside the background
 
 
 def as_wanted(dataset: Dataset, kind: LabelKind | None) -> Dataset:

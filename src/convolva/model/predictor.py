@@ -138,7 +138,7 @@ class Model:
         self._key = _digest(repr((identity, config.task, config.network, config.names, config.settings)).encode())
         self._forward: Forward | None = None
         self._lock = threading.Lock()
-        self._as_trained = self  # which has the input that `familiarity` was fitted to
+        self._original: Model | None = None  # that `in_tiles` made this one from
 
     @classmethod
     def from_weights(cls, config: Config, weights: bytes, backend: Backend, path: Path) -> Model:
@@ -191,7 +191,7 @@ class Model:
         if max((resize := trained.config.resize.with_tile(side)).shape) > LARGEST_TILE:
             raise InputError(f"--tile {side} would be over {LARGEST_TILE:,} pixels at this model's scale. Give less.")
         model = Model(replace(self.config, resize=resize), self._build, self.identity, self.backend, self.path)
-        model.familiarity, model._as_trained = self.familiarity, trained
+        model.familiarity, model._original = self.familiarity, trained
         return trained if resize == trained.config.resize else model
 
     def predict(self, images: ImageSource | Iterable[ImageSource], threshold: Threshold = None) -> list[Any]:
@@ -212,8 +212,12 @@ class Model:
         """`stream`, for images that have their names, with folders and stacks already taken apart."""
         self.decoder.at(threshold)  # which refuses a wrong one before any image is read
         self.warm_up()
-        work, size = partial(self.answer, threshold=threshold), self._images_at_once
-        return (result for results in in_batches(work, images, size) for result in results)
+        work, size = partial(self.answer, threshold=threshold), batch_size(self.config, self.backend)
+        return (
+            result
+            for results in in_batches(work, images, 1 if self.config.resize.tiled else size)
+            for result in results
+        )
 
     def answer(
         self,
@@ -264,7 +268,7 @@ class Model:
                 f"{self.title} has none. A pretrained name and a model of release 0.1.0 lack it. "
                 "Train a model, or leave out --unfamiliar."
             )
-        if unfamiliar and self._as_trained is not self:
+        if unfamiliar and self._original:
             raise InputError("--unfamiliar holds only for the input that the model was trained on. Leave out the tile.")
         path = writable(path, ".onnx")
         from convolva.model.export import export
@@ -364,8 +368,9 @@ class Model:
         return maps, self.familiarity.outputs(np, pixels, features)["unfamiliar"].tolist()
 
     @property
-    def _images_at_once(self) -> int:
-        return 1 if self.config.resize.tiled else batch_size(self.config, self.backend)
+    def _as_trained(self) -> Model:
+        """With the input that `familiarity` was fitted to."""
+        return self._original or self
 
     def _tiled(
         self, name: str, scene: Scene, threads: int | None, threshold: Threshold

@@ -95,9 +95,8 @@ class Builder:
         config = Config(old.task, old.network, names, resize, old.mean, old.std, settings=recipe.settings)
         model = Model.from_weights(old, origin.weights, self._run.backend, Path(origin.title))
         ignore = tuple(dict.fromkeys([*old.ignore, *(self._run.options.ignore or ())]))
-        return replace(config, pretrained=old.pretrained, legend=self._dataset.legend, ignore=ignore), grafted(
-            model, config
-        )
+        config = replace(config, pretrained=old.pretrained, legend=self._dataset.legend, ignore=ignore)
+        return config, grafted(model, config)
 
     def setup(self, recipe: Recipe, images: Prepared) -> Setup:
         """The images are decoded again if the recipe has another size."""
@@ -141,7 +140,7 @@ def _starting_weights(network: str, run: TrainingRun) -> nets.Weights:
     if head & {"pyramid", "where", "path"}:
         raise InputError(
             f"{weights.file} holds a whole model that finds boxes, masks or keypoints, and --weights takes a "
-            f"classifier's. To go on from that model, give its folder: "
+            "classifier's. To go on from that model, give its folder: "
             f"--from {weights.file.parent if record else 'MODEL'}."
         )
     if own and not record:

@@ -15,6 +15,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from convolva.data.augment import Augmentation
+from convolva.data.regions import inverse_map, shifted_map
 from convolva.data.resample import resample
 from convolva.data.sides import opposites
 from convolva.tasks.recipe import Recipe
@@ -144,7 +146,13 @@ class FlipTrial:
             if one.box:
                 low, high = placements[self._images[one.position]].to_network(one.box).reshape(2, 2)
                 centres[row], sides[row] = (low + high) / 2, scale * max(high - low)
-        return centres + rng.uniform(-1, 1, sides.shape) * (_JITTER * sides + 1), sides
+        pixel = 1 / np.array([self._zoom(one) for one in examples])[:, None]
+        return centres + rng.uniform(-1, 1, sides.shape) * (_JITTER * sides + pixel), sides
+
+    def _zoom(self, example: _Example) -> float:
+        """How many times as large as the store has it the network sees its image, which is more than once in tiles."""
+        store, index = self._setup.images.store, self._images[example.position]
+        return (store.scenes or store).placements[index].inner_width / store.placements[index].inner_width
 
     def _patches(self, examples: Sequence[_Example], centres: np.ndarray, sides: np.ndarray) -> Tensor:
         pixels = self._setup.images.store.take(self._images[[one.position for one in examples]])
@@ -152,9 +160,14 @@ class FlipTrial:
         side = next((side for side in (32, 64) if max(height, width) < 1.5 * side), 2 * descriptors.SIDE)
         backward = np.concatenate([np.eye(2) * sides[:, None] / side, (centres - sides / 2)[..., None]], 2)
         colours = np.tile(np.eye(channels, channels + 1), (count, 1, 1))
-        return (
-            torch.from_numpy(resample(pixels, backward, colours, (side, side), None)).movedim(3, 1).contiguous().float()
-        )
+        patches, store = resample(pixels, backward, colours, (side, side), None), self._setup.images.store
+        for row, one in enumerate(examples):
+            if store.scenes and sides[row].max() < side:  # too small to make out in an overview
+                overview = store.placements[index := self._images[one.position]]
+                in_scene = self._zoom(one) * shifted_map(backward[row], (0, 0), (overview.left, overview.top))
+                warp = replace(Augmentation().draw(0, 1, (side, side)), matrices=inverse_map(in_scene)[None])
+                patches[row] = store.scenes.warped([index], warp)[0]
+        return torch.from_numpy(patches).movedim(3, 1).contiguous().float()
 
 
 def _spread(examples: Sequence[_Example], most: int) -> list[_Example]:

@@ -16,12 +16,11 @@ import numpy as np
 from convolva.data.formats.mask_names import Key
 from convolva.data.formats.mask_pixels import MaskPixels
 from convolva.data.formats.tree import Wanted
-from convolva.data.outlines import UNKNOWN
+from convolva.data.outlines import MOST_CLASSES, UNKNOWN
 from convolva.data.records import BACKGROUND, Encoding, Legend
 from convolva.errors import InputError
 
 FOREGROUND = "foreground"
-MOST_CLASSES = 255
 
 _VOC_VOID = 0xE0E0C0  # the colour of index 255 in Pascal VOC's palette
 _VOID_NAMES = ("void", "ignore", "__ignore__")

@@ -21,7 +21,7 @@ LOUDNESS = 4.0
 
 
 class LightExpandingPath(nn.Module):
-    """Skip connections are narrowed and added, not stacked, and a step has one convolution: a fifth of the work."""
+    """Skip connections are narrowed and added, not stacked, and a step has one convolution, which is far less work."""
 
     def __init__(self, maps: Sequence[nets.FeatureMap]) -> None:
         super().__init__()

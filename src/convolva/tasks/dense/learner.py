@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from abc import abstractmethod
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeVar
 
 import numpy as np
 
 from convolva.data.outlines import UNKNOWN, painted
 from convolva.data.regions import LabelImage
-from convolva.tasks.config import Config, Settings
+from convolva.tasks.config import Config
+from convolva.tasks.dense.settings import DenseSettings
 from convolva.tasks.learner import Learner
 from convolva.tasks.spatial.crops import cropped
 
@@ -22,8 +23,11 @@ if TYPE_CHECKING:
     from convolva.data.resize import Placement
     from convolva.tasks.recipe import Recipe
 
+Settings = TypeVar("Settings", bound=DenseSettings)
+
 
 class DenseLearner(Learner[Settings]):
+    renewed = ("crop",)
     small_backbone = "resnet18"
 
     def __init__(self, config: Config, recipe: Recipe, dataset: Dataset) -> None:
@@ -34,10 +38,14 @@ class DenseLearner(Learner[Settings]):
     def values(self, sample: Sample) -> list[int]:
         """What each of its instances is in its label image."""
 
+    @property
+    def window(self) -> tuple[int, int] | None:
+        return (self.settings.crop[0], self.settings.crop[1]) if self.settings.crop else None
+
     def crop(self, samples: Sequence[Sample], placements: Sequence[Placement], warp: Warp, seed: Sequence[int]) -> Warp:
-        return (
-            cropped(warp, self.window or warp.out_size, samples, placements, seed) if self.config.resize.tiled else warp
-        )
+        if not self.config.resize.tiled:
+            return warp
+        return cropped(warp, self.window or warp.out_size, samples, placements, seed)
 
     def classified(self, sample: Sample) -> Sequence[Instance]:
         """With one class there is no other that a flip could turn it into."""
@@ -64,14 +72,14 @@ class DenseLearner(Learner[Settings]):
         if sample not in self._labels:
             canvas = painted(sample, self.values(sample), placement.width, placement.height)
             if (step := placement.width // (2 * placement.inner_width)) > 1:
-                height, width = (max(side // step, 1) for side in canvas.shape)
-                rows, columns = (
-                    ((np.arange(n) + 0.5) * side / n).astype(int)
-                    for n, side in zip((height, width), canvas.shape, strict=True)
-                )
+                rows, columns = (_evenly(side, max(side // step, 1)) for side in canvas.shape)
                 canvas = canvas[rows[:, None], columns]
             self._labels[sample] = LabelImage.of(canvas)
         return self._labels[sample]
+
+
+def _evenly(length: int, count: int) -> np.ndarray:
+    return ((np.arange(count) + 0.5) * length / count).astype(int)
 
 
 def dice_loss(shared: Tensor, sizes: Tensor) -> Tensor:

@@ -10,7 +10,7 @@ import numpy as np
 
 from convolva.data.augment import Augmentation
 from convolva.data.records import counted
-from convolva.data.resize import Tiling
+from convolva.data.resize import Resize, Tiling
 from convolva.tasks.recipe import Recipe
 from convolva.tasks.spatial.recipes import STEP, LabelSizes, multiple
 
@@ -25,8 +25,8 @@ TILES = 256, 512  # likewise, of a tile
 OVERLAP = 64  # pixels, at least
 CROWDED = 20  # things in an image, from which it is a field of them and not a picture of some
 COARSE, CLOSE_UP = 0.5, 160  # a picture of things could be shrunk to this scale, or to this side, and still show them
-STEP_PIXELS = 4 * 256 * 256
-STEPS = 300, 4000
+STEP_PIXELS = 4 * 256 * 256  # in a batch
+BATCHES, STEPS, FEW = (4, 8), (300, 4000), 8
 UPRIGHT = 0.1  # of an image's height, by which a class that has its place lies off the middle
 
 
@@ -39,9 +39,9 @@ class Needs:
     scale: float  # for all of them together
     things: float  # in the median image
     context: float  # pixels of the original that a crop has to span
-    effort: float  # steps, for the square root of the crops that the images would make
-    words: str  # of the labels' size at some scale, which is formatted in
-    size: float  # that is stated, in pixels of the original
+    effort: float  # steps, for the square root of the images' area in small tiles
+    words: str  # the reason for the scale, with a place for `size` at that scale
+    size: float  # in pixels of the original
 
     def spanned(self, scale: float) -> float:
         """`context` in pixels of the input, as far as a crop affords it."""
@@ -60,31 +60,24 @@ class Needs:
 
 
 def dense_recipe(
-    dataset: Dataset, options: Options, choices: Choices, needs: Needs, model: str, loss: str
-) -> tuple[Recipe, Size | None]:
-    """And the window that it trains on, if that is not the whole input."""
-    measured, kept = needs.measured, choices.kept
-    sides, scratch = measured.sizes.max(1), options.transfer == "none"
-    tiled = kept.tiled if kept else not needs.framed
-    if tiled:
-        scale = kept.tiling.scale if kept and kept.tiling else _scale(needs.scale, float(np.median(sides)))
-        side = min(max(multiple(needs.spanned(scale) + STEP / 2), 4 * STEP), TILES[0])
-        height, width = (
-            int(np.clip(multiple(one * scale + STEP / 2 - 1), *TILES)) for one in np.median(measured.sizes, 0)[::-1]
-        )
-        size = (max(multiple(options.size), 2 * STEP),) * 2 if options.size else (height, width)
-        size = (kept.height, kept.width) if kept and options.size == max(kept.shape) else size
-        window = min(side, size[0]), min(side, size[1])
-        crops = max(round(np.mean(measured.sizes.prod(1)) * scale**2 / math.prod(window)), 1)
+    dataset: Dataset, options: Options, choices: Choices, needs: Needs, model: str, loss: str, lr: float
+) -> tuple[Recipe, list[int] | None]:
+    """And the height and width of the crops that it trains on, if those are not the whole input."""
+    measured, kept, count = needs.measured, choices.kept, len(dataset.samples)
+    side, scratch = float(np.median(measured.sizes.max(1))), options.transfer == "none"
+    if tiled := kept.tiled if kept else not needs.framed:
+        scale = kept.tiling.scale if kept and kept.tiling else _scale(needs.scale, side)
+        size, crop = _tile(measured, scale, options, kept), max(multiple(needs.spanned(scale) + STEP / 2), 4 * STEP)
+        window = min(crop, size[0]), min(crop, size[1])
+        pixels = max(float(measured.sizes.prod(1).mean()) * scale**2, math.prod(window))
     else:
-        size = window = measured.shape(options.size or measured.longer_side(np.median(sides) * needs.scale, *WHOLE))
-        scale, crops = max(size) / float(np.median(sides)), 1
-    count, batch = len(dataset.samples), int(np.clip(STEP_PIXELS // math.prod(window), 4, 8))
-    steps = np.clip(needs.effort * math.sqrt(count * crops * math.prod(window) / 256**2), *STEPS) * (
-        3 if scratch else 1
-    )
-    crops = int(np.clip(crops, math.ceil(8 * batch / count), max(steps * batch // (8 * count), 1))) if tiled else 1
-    usual = max(round(steps * batch / (count * crops)), 3)
+        size = window = measured.shape(options.size or measured.longer_side(side * needs.scale, *WHOLE))
+        scale, pixels = max(size) / side, math.prod(size)
+    batch = int(np.clip(STEP_PIXELS // math.prod(window), *BATCHES))
+    seen = batch * np.clip(needs.effort * math.sqrt(count * pixels) / TILES[0], *STEPS) * (3 if scratch else 1)
+    # An epoch covers the images once, unless that would leave it few steps, or the run few epochs.
+    crops = min(max(round(pixels / math.prod(window)), math.ceil(FEW * batch / count)), int(seen / (FEW * count)) or 1)
+    usual = max(round(seen / (count * crops if tiled else count)), 3)
     epochs = options.epochs or usual
     turned = tiled and not _have_their_place(measured)
     recipe = Recipe(
@@ -99,7 +92,7 @@ def dense_recipe(
         usual_epochs=usual,
         batch=batch,
         loss=loss,
-        lr=2e-3,
+        lr=lr,
         backbone_lr=1.0 if scratch else 0.25,
         weight_decay=0.05,
         warmup=0.05,
@@ -125,7 +118,17 @@ def dense_recipe(
             "augmentation": "nothing shows which way is up" if turned else "the images may have a way up",
         },
     )
-    return recipe, window if window != size else None
+    return recipe, list(window) if window != size else None
+
+
+def _tile(measured: LabelSizes, scale: float, options: Options, kept: Resize | None) -> Size:
+    """By default, one that holds the median image."""
+    if kept and options.size == max(kept.shape):
+        return kept.height, kept.width
+    if options.size:
+        return (max(multiple(options.size), 2 * STEP),) * 2
+    width, height = (STEP * np.ceil(np.median(measured.sizes, 0) * scale / STEP)).clip(*TILES).astype(int).tolist()
+    return height, width
 
 
 def _scale(needed: float, side: float) -> float:

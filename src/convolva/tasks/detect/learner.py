@@ -125,8 +125,8 @@ class DetectLearner(SpatialLearner[DetectSettings]):
             "size": f"small objects are then {small:.0f} pixels across, large ones {large:.0f}",
             "augmentation": why,
         }
-        if round(small) < TINY:
-            reasons["size"] += "" if tiling else "; a larger --size would find more of them"
+        if round(small) < TINY and not tiling:
+            reasons["size"] += "; a larger --size would find more of them"
         return replace(recipe, settings=asdict(settings), reasons={**recipe.reasons, **reasons})
 
     @staticmethod

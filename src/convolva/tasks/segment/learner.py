@@ -43,7 +43,6 @@ _MEASURED = 50  # objects of an image
 class SegmentLearner(DenseLearner[SegmentSettings]):
     settings_type = SegmentSettings
     losses = ("offsets",)
-    renewed = ("crop",)
 
     @classmethod
     def propose(cls, dataset: Dataset, statistics: DatasetStatistics, options: Options, choices: Choices) -> Recipe:
@@ -60,12 +59,13 @@ class SegmentLearner(DenseLearner[SegmentSettings]):
             words="the median object is then {:.0f} pixels across",
             size=typical,
         )
-        recipe, window = dense_recipe(dataset, options, choices, needs, options.model or cls.small_backbone, "offsets")
+        model = options.model or cls.small_backbone
+        recipe, crop = dense_recipe(dataset, options, choices, needs, model, "offsets", lr=4e-3)
         assert recipe.tiling
         scale = recipe.tiling.scale
         settings = SegmentSettings(
             coarsest=32 if large * scale > 96 else 16,
-            crop=window and list(window),
+            crop=crop,
             radius=round(float(typical) * scale / 2, 1),
         )
         return replace(recipe, settings=asdict(settings))
@@ -73,10 +73,6 @@ class SegmentLearner(DenseLearner[SegmentSettings]):
     @staticmethod
     def head(config: Config, settings: SegmentSettings, backbone: nets.Network) -> Head:
         return DenseHead(config, backbone, settings.coarsest, [-1.0] + [0.0] * (CLASSES - 1 + len(config.names)))
-
-    @property
-    def window(self) -> tuple[int, int] | None:
-        return (self.settings.crop[0], self.settings.crop[1]) if self.settings.crop else None
 
     def values(self, sample: Sample) -> list[int]:
         return [number if one.label in self.config.names else UNKNOWN for number, one in enumerate(sample.instances, 1)]

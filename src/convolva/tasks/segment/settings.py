@@ -2,11 +2,9 @@
 
 from dataclasses import dataclass
 
-from convolva.tasks.config import Count
+from convolva.tasks.dense.settings import DenseSettings
 
 
 @dataclass(frozen=True)
-class SegmentSettings:
-    coarsest: Count  # the stride of the deepest map that the head takes
-    crop: list[int] | None  # the height and width of what it trains on, if that is less than the input
+class SegmentSettings(DenseSettings):
     radius: float  # of a typical object, in pixels of the input. The network gives each one's as a multiple of it.

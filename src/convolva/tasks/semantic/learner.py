@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 import torch
 
-from convolva.data.outlines import UNKNOWN, regions_of
+from convolva.data.outlines import MOST_CLASSES, UNKNOWN, regions_of
 from convolva.data.regions import Region
 from convolva.errors import InputError
 from convolva.tasks.dense.cells import pixels_of
@@ -36,45 +36,44 @@ if TYPE_CHECKING:
     from convolva.tasks.recipe import Recipe
 
 THIN = 6  # pixels thick that the input leaves a thin region, if the original has as many
-MOST_CLASSES = 256
+_COUNTED = 30  # images, whose regions are counted
 FIRST_ODDS = -2.0  # the logit of each class against the background, which most pixels are
 
 
 class SemanticLearner(DenseLearner[SemanticSettings]):
     settings_type = SemanticSettings
     losses = ("dice",)
-    renewed = ("crop",)
 
     @classmethod
     def propose(cls, dataset: Dataset, statistics: DatasetStatistics, options: Options, choices: Choices) -> Recipe:
-        if len(dataset.names) > MOST_CLASSES:
+        if len(dataset.names) > MOST_CLASSES + 1:
             raise InputError(
-                f"{dataset.source} has {len(dataset.names):,} classes, and pixels can have {MOST_CLASSES}."
+                f"{dataset.source} has {len(dataset.names) - 1:,} classes, over {MOST_CLASSES}. Join some."
             )
         refuse_background(dataset.names, options.recall or (), "--recall")
         measured = LabelSizes.of(dataset)
-        thicknesses = [_thicknesses(one, *size) for one, size in zip(measured.samples, measured.sizes, strict=True)]
+        images = [_classes(one, *size) for one, size in zip(measured.samples, measured.sizes, strict=True)]
+        thicknesses = [list(map(_thickness, classes)) for classes in images]
         thin = float(np.percentile(np.concatenate(thicknesses), 20))
         needs = Needs(
             measured,
             scales=THIN / np.array(list(map(np.median, thicknesses))),
             scale=min(THIN / thin, 1),
-            things=1,
+            things=float(
+                np.median([sum(len(one.pieces()) for one in some) for some in images[:: 1 + len(images) // _COUNTED]])
+            ),
             context=np.inf,
             effort=22,
             words="thin regions are then {:.0f} pixels thick",
             size=thin,
         )
-        recipe, window = dense_recipe(dataset, options, choices, needs, options.model or cls.small_backbone, "dice")
-        return replace(recipe, settings=asdict(SemanticSettings(32, window and list(window))))
+        model = options.model or cls.small_backbone
+        recipe, crop = dense_recipe(dataset, options, choices, needs, model, "dice", lr=2e-3)
+        return replace(recipe, settings=asdict(SemanticSettings(coarsest=32, crop=crop)))
 
     @staticmethod
     def head(config: Config, settings: SemanticSettings, backbone: nets.Network) -> Head:
         return DenseHead(config, backbone, settings.coarsest, [0.0, *[FIRST_ODDS] * (len(config.names) - 1)])
-
-    @property
-    def window(self) -> tuple[int, int] | None:
-        return (self.settings.crop[0], self.settings.crop[1]) if self.settings.crop else None
 
     @property
     def background(self) -> str:
@@ -104,8 +103,11 @@ class SemanticLearner(DenseLearner[SemanticSettings]):
         return cross_entropy + sum(part.sum() / max(len(part), 1) for part in (by_batch, by_image)) / 2
 
 
-def _thicknesses(sample: Sample, width: int, height: int) -> list[float]:
-    """Of each class in the image: twice its area over its perimeter, which for a ribbon is its width."""
+def _classes(sample: Sample, width: int, height: int) -> list[Region]:
     regions = list(zip(sample.objects, regions_of(sample.objects, width, height), strict=True))
-    classes = (Region.union(region for one, region in regions if one.label == name) for name in set(sample.classes))
-    return [2 * one.area / perimeter(one.bitmap()) if one else 1.0 for one in classes]
+    return [Region.union(region for one, region in regions if one.label == name) for name in set(sample.classes)]
+
+
+def _thickness(region: Region) -> float:
+    """Twice its area over its perimeter, which for a ribbon is its width."""
+    return 2 * region.area / perimeter(region.bitmap()) if region else 1.0

@@ -2,10 +2,9 @@
 
 from dataclasses import dataclass
 
-from convolva.tasks.config import Count
+from convolva.tasks.dense.settings import DenseSettings
 
 
 @dataclass(frozen=True)
-class SemanticSettings:
-    coarsest: Count  # the stride of the deepest map that the head takes
-    crop: list[int] | None  # the height and width of what it trains on, if that is less than the input
+class SemanticSettings(DenseSettings):
+    """Nothing of its own. What its masks' values mean is the configuration's `legend`."""
