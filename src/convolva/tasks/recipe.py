@@ -14,7 +14,7 @@ from convolva.data.augment import Augmentation
 Transfer = Literal["head", "partial", "full", "none"]
 
 _STORED_AS = {"freeze_batch_norm": "keep_statistics", "ema": "average"}  # in checkpoints and `training.json`
-_LATER = ("unflipped", "usual_epochs", "head_epochs", "tuning_lr", "continues")
+_LATER = ("unflipped", "usual_epochs", "head_epochs", "continues")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,7 +34,6 @@ class Recipe:
     optimizer: Literal["adamw", "sgd", "muon"] = "adamw"
     lr: float = 1e-3
     backbone_lr: float = 1.0  # the backbone's learning rate, as a multiple of `lr`
-    tuning_lr: float | None = None  # a multiple of both, where the `head_epochs` have left little to learn
     weight_decay: float = 0.01  # never of biases and norms
     warmup: float = 0.1  # the share of the steps over which the learning rate rises
     schedule: Literal["cosine", "linear", "constant"] = "cosine"

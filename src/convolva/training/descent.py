@@ -28,7 +28,7 @@ from convolva.training.setup import Setup
 from convolva.training.trainer import Trainer
 from convolva.training.validator import Validator
 
-HEAD_VIEWS = 2  # of each image, for a head that fine-tuning will follow, unless the recipe has its own
+HEAD_VIEWS = 2  # of each image, for a head that fine-tuning will follow
 CACHE_LIMIT = 8 << 30  # bytes of frozen stages' output, beyond which they are run again at every step
 
 
@@ -79,8 +79,8 @@ def descend(
 
 def _fit_head(setup: Setup, run: TrainingRun, resumable: Checkpoint) -> None:
     """So that fine-tuning does not begin with a random head's gradients. Nothing is validated meanwhile."""
-    epochs, views = setup.recipe.head_epochs, setup.recipe.views or HEAD_VIEWS
-    recipe = replace(setup.recipe, transfer="head", epochs=epochs, ema=0.0, views=views, tuning_lr=None)
+    epochs = setup.recipe.head_epochs
+    recipe = replace(setup.recipe, transfer="head", epochs=epochs, ema=0.0, views=HEAD_VIEWS)
     alone = replace(setup.following(recipe), images=replace(setup.images, val=setup.images.val[:0]))
     loop = Loop(*_equip(alone, epochs, run, validates=False), Budget(epochs, None, 0), run, resumable)
     loop.state.head_alone = True

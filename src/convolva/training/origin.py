@@ -112,6 +112,4 @@ class Origin:
             return "none"
         if not self.recipe:
             return "head" if is_large(self.config.network) else "partial"
-        if self.recipe.tuning_lr:  # it was the head that learned, but for a last touch
-            return "head"
         return "partial" if longer and self.recipe.transfer == "head" and not self.descended else self.recipe.transfer

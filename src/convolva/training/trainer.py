@@ -27,12 +27,11 @@ _ADAPTED = 24  # images
 
 def learning_rate(recipe: Recipe, progress: float) -> float:
     """The rate when `progress`, from 0 to 1, of the run is done."""
-    peak = recipe.lr * (recipe.tuning_lr or 1)
     if progress < recipe.warmup:
-        return peak * progress / recipe.warmup
+        return recipe.lr * progress / recipe.warmup
     decayed = min((progress - recipe.warmup) / (1 - recipe.warmup), 1.0)
     factors = {"cosine": (1 + math.cos(math.pi * decayed)) / 2, "linear": 1 - decayed, "constant": 1.0}
-    return peak * factors[recipe.schedule]
+    return recipe.lr * factors[recipe.schedule]
 
 
 class Trainer:

@@ -5,12 +5,11 @@ import pytest
 import torch
 from spatial_cases import blank_maps, config, dataset, sample
 
-from convolva import nets, tasks
+from convolva import tasks
 from convolva.data.resize import Resize
 from convolva.errors import InputError
 from convolva.tasks.choices import Choices
 from convolva.tasks.options import Options
-from convolva.training.trainer import learning_rate
 
 
 def propose(task, samples, choices=None, **options):
@@ -34,14 +33,6 @@ def test_objects_too_small_for_any_input_get_advice():
     recipe = propose("detect", with_squares(12, (3000, 4000)))
     assert recipe.size == (768, 1024)
     assert "tiles" in recipe.reasons["size"]
-
-
-def test_the_large_backbones_last_stage_is_fine_tuned_beneath_a_fitted_head_unless_the_user_sets_the_length():
-    recipe, frozen = (propose("detect", with_squares(100), Choices(large=True), epochs=n) for n in (None, 30))
-    stages = len(nets.outline(recipe.model, 2, 3, (64, 64)).stages)
-    assert (recipe.frozen_of(stages), frozen.frozen_of(stages)) == (stages - 1, stages)
-    assert recipe.head_epochs == frozen.usual_epochs > 10 * recipe.epochs
-    assert learning_rate(recipe, 0.5) < learning_rate(frozen, 0.5) / 5
 
 
 def test_a_rare_small_class_sets_the_size():

@@ -20,14 +20,7 @@ from convolva.tasks.detect.loss import class_loss, loss
 from convolva.tasks.detect.settings import DetectSettings
 from convolva.tasks.spatial.heads import PyramidHead
 from convolva.tasks.spatial.learner import Blobs, SpatialLearner
-from convolva.tasks.spatial.recipes import (
-    LARGEST,
-    LabelSizes,
-    backbone_for,
-    starting_recipe,
-    then_fine_tuned,
-    wants_standardising,
-)
+from convolva.tasks.spatial.recipes import LARGEST, LabelSizes, backbone_for, starting_recipe, wants_standardising
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -85,8 +78,6 @@ class DetectLearner(SpatialLearner[DetectSettings]):
             recipe = replace(recipe, optimizer="muon")
         if recipe.transfer == "head":  # the decay is for the layers that Muon leaves, above all the class's
             recipe = replace(recipe, batch=max(recipe.batch, 8), lr=8e-3, weight_decay=1.5)
-            if not (options.transfer or options.epochs or options.minutes):
-                recipe = then_fine_tuned(recipe)
         used = {4: small < 12, 8: True, 16: True, 32: large > 128 or factorised}
         settings = DetectSettings(
             strides=[stride for stride in used if used[stride]],

@@ -26,9 +26,8 @@ if TYPE_CHECKING:
 STEP = 32  # the input's sides are multiples of the coarsest stride, so that each level halves exactly
 LARGEST = 1024  # pixels a side, unless the user asks for more
 _MEASURED = 400  # images
-REUSES, MOST_VIEWS = 15, 16  # a head sees each cached view of an image about so often
+REUSES, MOST_VIEWS = 11, 16  # a head sees each cached view of an image about so often
 HEAD_EFFORT = 1.5  # a head's steps alone are cheap, and it gains from more
-LARGE_STAGES = 4
 MANY = 2000  # images, which a small backbone is fine-tuned on sooner than the large one's maps are cached
 
 
@@ -122,20 +121,6 @@ def starting_recipe(
         recipe = replace(recipe, head_epochs=epochs // 4)
     # Dense layers on a flattened map have a wide input, on which the usual rate takes too long a step.
     return replace(recipe, lr=5e-4) if recipe.loss == "squared" and not scratch else recipe
-
-
-def then_fine_tuned(frozen: Recipe) -> Recipe:
-    """After the head of this recipe, the large backbone's last stage learns too, gently and on as many new views."""
-    epochs = frozen.views or 1
-    return replace(
-        frozen.but("more would take many times as long", transfer="partial"),
-        frozen=LARGE_STAGES - 1,
-        head_epochs=frozen.epochs,
-        epochs=epochs,
-        usual_epochs=epochs,
-        validate_every=math.ceil(epochs / 4),
-        tuning_lr=0.1,
-    )
 
 
 def _multiple(length: float) -> int:
