@@ -20,7 +20,7 @@ from convolva.data.augment import Augmentation
 from convolva.data.formats import read_dataset
 from convolva.data.prepare import Prepared
 from convolva.data.records import Box, Dataset, Instance, Sample
-from convolva.data.resize import Resize
+from convolva.data.resize import Resize, Tiling
 from convolva.data.store import decode
 from convolva.tasks.config import Config
 from convolva.tasks.recipe import Recipe
@@ -58,10 +58,10 @@ def scenes(rng, names, each=3, count=60):
     return [Sample("", pixels, instances=objects) for pixels, objects in drawn]
 
 
-def setup_for(samples, task="classify", side=SIDE, **flips):
+def setup_for(samples, task="classify", side=SIDE, resize=None, **flips):
     names = tuple(sorted({name for sample in samples for name in sample.classes}))
     data = Dataset(Path(), "", tasks.named(task).labels, names, tuple(samples))
-    resize, settings = Resize(side, side), SETTINGS.get(task, {"multi_label": data.multi_label})
+    resize, settings = resize or Resize(side, side), SETTINGS.get(task, {"multi_label": data.multi_label})
     config = Config(task, "", names, resize, (0,) * 3, (1,) * 3, settings=settings)
     recipe = Recipe(model="", size=(side, side), fit="stretch", transfer="none", epochs=1, batch=2, loss="")
     recipe = replace(recipe, augmentation=Augmentation(**flips or {"mirror": True}))
@@ -126,6 +126,19 @@ def test_each_kind_of_flip_is_tested_on_the_boxes(task, each, flip, twins):
     with_twins, without = (scenes(rng, names, each, 120 // each) for names in (harmless + twins, harmless))
     assert not flipped_classes(settled(with_twins, task, **{flip: True}), twins, flip)
     assert flipped_classes(settled(without, task, **{flip: True}), harmless, flip) == set(harmless)
+
+
+def test_twins_that_only_a_tile_shows():
+    """Shrunk to the input, an arrow is under two pixels long."""
+    rng, tiles = np.random.default_rng(0), Resize(SIDE, SIDE, fit="tiles", tiling=Tiling(1.0, 16))
+
+    def flipped(*names):
+        drawn = scenes(rng, names, 3, 40)
+        wide = [replace(one, image=np.pad(one.image, ((0, 300), (0, 600), (0, 0)))) for one in drawn]
+        return flipped_classes(settled(wide, "detect", resize=tiles), names)
+
+    assert flipped("east", "west", "3-gon", "4-gon").isdisjoint(ARROWS)
+    assert flipped("3-gon", "4-gon") == {"3-gon", "4-gon"}
 
 
 def test_objects_that_look_alike_and_are_named_by_their_side():

@@ -36,7 +36,7 @@ if TYPE_CHECKING:
 
 TYPICAL, SMALL = 32, 12  # pixels across that the input leaves the median object, and gives a small one
 CONTEXT = 3  # large objects, that a crop spans
-OFFSET_WEIGHT, RADIUS_WEIGHT = 2.0, 0.5
+OFFSET_WEIGHT, RADIUS_WEIGHT = 1.0, 0.5
 _MEASURED = 50  # objects of an image
 
 
