@@ -6,6 +6,7 @@ import mask_cases
 import numpy as np
 import pytest
 import spatial_cases
+from scipy import special
 from sklearn import metrics
 
 from convolva.data.outlines import painted
@@ -50,6 +51,16 @@ def test_at_a_half_a_pixel_has_the_argmax_of_its_logits():
     logits = np.random.default_rng(0).normal(0, 4, (4, 50, 70)).astype(np.float32)
     decoder, placement = SemanticDecoder(spatial_cases.config("semantic", "wxyz")), Placement.unchanged(70, 50)
     arrays = decoder.assembled(np.split(logits[1:] - logits[0], [7, 30], 1), placement)
-    result, clear = decoder.result("x", arrays, placement), abs(logits[1:].max(0) - logits[0]) > 1 / 32
-    np.testing.assert_array_equal(result.mask[clear], logits.argmax(0)[clear])
+    result = decoder.result("x", arrays, placement)
+    np.testing.assert_array_equal(result.mask, logits.argmax(0))
     assert list(result.areas.values()) == np.bincount(result.mask.ravel()).tolist()
+
+
+def test_no_pixel_is_rounded_across_a_calibrated_threshold():
+    logits = np.random.default_rng(1).normal(0, 2, (2, 50, 70)).astype(np.float32)
+    config = replace(spatial_cases.config("semantic", "xyz"), calibration=(0.7, -0.4)).at({"y": 0.23, None: 0.81})
+    decoder, placement = SemanticDecoder(config), Placement.unchanged(70, 50)
+    arrays = decoder.calibrated(np, decoder.assembled([logits], placement))
+    best, scores = logits.argmax(0), special.expit(0.7 * logits.max(0) - 0.4)
+    expected = (best + 1) * (scores >= np.array([0.23, 0.81])[best])
+    np.testing.assert_array_equal(decoder.result("x", arrays, placement).mask, expected)

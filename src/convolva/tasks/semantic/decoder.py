@@ -29,7 +29,8 @@ if TYPE_CHECKING:
     from convolva.data.resize import Placement
     from convolva.tasks.config import Config
 
-# A logit is kept in sixteenths while it is in doubt, and then in whole numbers, which make long runs.
+# A logit is kept in sixteenths while it is in doubt, and then in whole numbers, which make long runs. The steps are
+# counted from the threshold in force, so rounding moves no pixel across it.
 _FINE, _DOUBT, _SURE = 16, 3, 8
 
 
@@ -131,16 +132,24 @@ class SemanticDecoder(DenseDecoder[SemanticSettings]):
         ]
 
     def assembled(self, strips: Strips, placement: Placement) -> dict[str, np.ndarray]:
-        parts = []
+        parts, edges = [], self._edges
         for strip in at_original_size(strips, placement):
-            logits = np.nan_to_num(strip.max(0).ravel(), nan=-_SURE).clip(-_SURE, _SURE)
-            levels = np.where(abs(logits) < _DOUBT, np.rint(logits * _FINE), np.rint(logits) * _FINE).astype(np.int16)
-            best = strip.argmax(0).ravel() if len(strip) > 1 else np.zeros(len(levels), np.uint8)
+            best = strip.argmax(0).ravel() if len(strip) > 1 else np.zeros(strip[0].size, np.uint8)
+            margins = np.nan_to_num(strip.max(0).ravel() - edges[best], nan=-_SURE).clip(-_SURE, _SURE)
+            coarse = np.rint(margins) * _FINE
+            levels = np.where(abs(margins) < _DOUBT, np.floor(margins * _FINE), coarse).astype(np.int16)
             starts = np.flatnonzero(np.concatenate([[True], (levels[1:] != levels[:-1]) | (best[1:] != best[:-1])]))
-            lengths = np.diff(starts, append=len(levels)).astype(np.int32)
-            parts.append((lengths, (best[starts] + 1).astype(np.uint8), levels[starts]))
-        lengths, classes, levels = map(np.concatenate, zip(*parts, strict=True))
-        return {"lengths": lengths, "classes": classes, "scores": cells.sigmoid(np, levels / np.float32(_FINE))}
+            parts.append((np.diff(starts, append=len(levels)).astype(np.int32), best[starts], levels[starts]))
+        lengths, best, levels = map(np.concatenate, zip(*parts, strict=True))
+        scores = cells.sigmoid(np, edges[best] + (levels + np.float32(0.5)) / _FINE)
+        return {"lengths": lengths, "classes": (best + 1).astype(np.uint8), "scores": scores}
+
+    @property
+    def _edges(self) -> np.ndarray:
+        """For each class but the background, the uncalibrated logit at which it reaches its threshold."""
+        (slope, offset), thresholds = self.config.calibration, self.thresholds[1:]
+        with np.errstate(divide="ignore"):
+            return ((np.log(thresholds / (1 - thresholds)) - offset) / slope).clip(-_SURE, _SURE).astype(np.float32)
 
     def heatmaps(self, maps: Sequence[np.ndarray]) -> list[np.ndarray]:
         return [cells.sigmoid(np, self.outputs(np, maps)["logits"].max(1))]
