@@ -48,7 +48,8 @@ def propose_recipe(
         turns = tuple(name for name in learner.turns if getattr(origin.recipe.augmentation, name))
 
     def propose(implied: Options) -> Recipe:
-        recipe, changes = learner.propose(dataset, statistics, implied, choices), dict[str, Any].fromkeys(turns, True)
+        recipe = learner.propose(dataset, statistics, implied, choices)
+        changes: dict[str, Any] = dict.fromkeys(turns, True)
         return replace(recipe, augmentation=replace(recipe.augmentation, **changes))
 
     return _overruled(partial(_continued, origin, learner, propose) if origin else propose, options)
