@@ -40,6 +40,7 @@ def demo(
         for image, path in zip(written.images, paths, strict=True):
             Path(path).write_bytes(image.read_bytes())
     print("\nImages that it has never seen:")
-    for result in drawn(model.predict(paths), examples / "drawn", paths, names=model.config.names):
+    answers = zip(model.predict(paths), paths, strict=True)
+    for result, _ in drawn(answers, examples / "drawn", paths, names=model.config.names):
         print(printable(f"  {result.image}: {result.describe()}"))
     print(printable(f"Predictions are drawn in {examples / 'drawn'}. Next: convolva predict {out} {paths[0]} --json"))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 
@@ -17,11 +17,14 @@ from convolva.cli.options import (
     WeightsFlag,
     thresholds,
 )
+from convolva.errors import InputError
 
 
 def predict(
     model: ModelName,
-    images: Annotated[list[str], typer.Argument(metavar="IMAGE_OR_FOLDER...", help="Subfolders are searched too.")],
+    images: Annotated[
+        list[str], typer.Argument(metavar="IMAGE_FOLDER_OR_VIDEO...", help="Subfolders are searched too.")
+    ],
     as_json: JsonFlag = False,
     csv: Annotated[Path | None, typer.Option(metavar="FILE", help="Also write the predictions as a table.")] = None,
     counts: Annotated[
@@ -35,16 +38,30 @@ def predict(
     explain: Annotated[
         Path | None, typer.Option(metavar="DIR", help="Also draw a heatmap of what each prediction rests on.")
     ] = None,
+    every: Annotated[int, typer.Option(metavar="N", help="Of a video, answer for every Nth frame.")] = 1,
+    track: Annotated[bool, typer.Option("--track", help="Give each object of a video an id, and count them.")] = False,
+    report: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", help="Also write a page on the videos: trajectories, counts, doubtful frames."),
+    ] = None,
+    labels: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="Also write the keypoints in another tool's --format.")
+    ] = None,
+    label_format: Annotated[
+        Literal["deeplabcut"] | None, typer.Option("--format", metavar="NAME", help="Of --labels: deeplabcut.")
+    ] = None,
     threshold: ThresholdFlag = None,
     tile: TileFlag = None,
     precision: PrecisionFlag = "fast",
     device: DeviceFlag = "cpu",
     weights: WeightsFlag = None,
 ) -> None:
-    """Run a model on images, and print one prediction a line."""
+    """Run a model on images or videos, and print one prediction a line."""
     from convolva.cli.answers import Files, print_answers
     from convolva.model import load
 
-    files = Files(csv, counts, draw, explain, masks)
+    if bool(labels) != bool(label_format):
+        raise InputError("--labels DIR and --format NAME go together, as in --labels points/ --format deeplabcut.")
+    files = Files(csv, counts, draw, explain, masks, labels, report)
     predictor = load(model, precision=precision, device=device, weights=weights, tile=tile)
-    print_answers(predictor, images, as_json, thresholds(threshold), files, pixel_size)
+    print_answers(predictor, images, as_json, thresholds(threshold), files, pixel_size, every, track)

@@ -1,4 +1,4 @@
-"""Opening whatever is given as an image, as far as its header: a file, its bytes, a page of a stack or an array."""
+"""Opening whatever is given as an image, as far as its header: a file, its bytes, a page, a frame or an array."""
 
 from __future__ import annotations
 
@@ -51,7 +51,30 @@ class Page:
     directory: Directory
 
 
-ImageSource = str | os.PathLike[str] | bytes | Image.Image | np.ndarray | Page
+@dataclass(frozen=True, slots=True, eq=False)
+class Video:
+    """One reading of a video file."""
+
+    file: str
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Frame:
+    """One frame of a video. Where that is damaged it has no time or size, and `read` raises a ValueError."""
+
+    video: Video
+    number: int | None  # from 0, and None for the file as a whole
+    time: float | None  # seconds from the first frame
+    width: int  # when it is upright
+    height: int
+    read: Callable[[], Image.Image | Raster]
+
+    @property
+    def file(self) -> str:
+        return self.video.file
+
+
+ImageSource = str | os.PathLike[str] | bytes | Image.Image | np.ndarray | Page | Frame
 
 
 class UnreadableImage(InputError):
@@ -114,9 +137,12 @@ def pages_of(source: ImageSource, most: float = math.inf) -> list[Page]:
 @contextmanager
 def open_image(source: ImageSource, max_pixels: int = MAX_PIXELS) -> Iterator[Stored]:
     """A failure, here or in the block, raises `UnreadableImage`. A whole stack stands for its first page."""
-    if not isinstance(source, str | os.PathLike | bytes | Image.Image | np.ndarray | Page):
+    if not isinstance(source, str | os.PathLike | bytes | Image.Image | np.ndarray | Page | Frame):
         raise InputError(f"a {type(source).__name__} is not an image: pass a path, bytes, a Pillow image or an array")
     with explained(source):
+        if isinstance(source, Frame):
+            yield _of_pixels(source.read(), max_pixels)
+            return
         if isinstance(source, Image.Image | np.ndarray):
             yield _of_pixels(from_array(source) if isinstance(source, np.ndarray) else source, max_pixels)
             return
@@ -138,7 +164,7 @@ def opened(file: str | os.PathLike[str] | bytes) -> Iterator[Image.Image]:
 @contextmanager
 def explained(source: ImageSource) -> Iterator[None]:
     """Whatever goes wrong in the block is an `UnreadableImage` that names the source."""
-    file = source.file if isinstance(source, Page) else source
+    file = source.file if isinstance(source, Page | Frame) else source
     try:
         yield
     except MemoryError:

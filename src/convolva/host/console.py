@@ -19,7 +19,7 @@ def note(text: str) -> None:
 
 @contextmanager
 def progress(description: str, total: int, *, show: bool = True) -> Iterator[Callable[[int], None]]:
-    """A bar that vanishes when the work is done, where someone is watching.
+    """A bar that vanishes when the work is done, where someone is watching. What is printed there goes above it.
 
     with progress("Reading", len(files)) as advance:
         advance(1)
@@ -30,6 +30,7 @@ def progress(description: str, total: int, *, show: bool = True) -> Iterator[Cal
     from rich.console import Console
     from rich.progress import Progress
 
-    with Progress(console=Console(stderr=True), transient=True, refresh_per_second=4, redirect_stdout=False) as bars:
+    console, shared = Console(stderr=True, soft_wrap=True), bool(sys.stdout and sys.stdout.isatty())
+    with Progress(console=console, transient=True, refresh_per_second=4, redirect_stdout=shared) as bars:
         bar = bars.add_task(description, total=total)
         yield lambda amount: bars.advance(bar, amount)

@@ -27,15 +27,21 @@ def batch_size(config: Config, backend: Backend) -> int:
     return min(max(pixels // (config.resize.height * config.resize.width), 1), 256)
 
 
-def in_batches(work: Callable[[list[Item], int | None], Answer], items: Iterable[Item], size: int) -> Iterator[Answer]:
+def in_batches(
+    work: Callable[[list[Item], int | None], Answer],
+    items: Iterable[Item],
+    size: int,
+    most: Callable[[Item], int] | None = None,
+) -> Iterator[Answer]:
     """`work(batch, threads)` for each batch, in order, with only a few batches in memory.
+
+    `most` says of an item how many of its like a batch has room for, where that may be fewer than `size`.
 
     Given enough batches, each core takes whole ones and runs the kernels on its own thread. Then no core waits while
     another decodes an image, and no kernel's threads spin against a decoder.
     """
-    cores = thread_count()
-    remaining = iter(items)
-    batches = iter(lambda: list(islice(remaining, size)), [])
+    cores, remaining = thread_count(), iter(items)
+    batches = ([item, *islice(remaining, (min(size, most(item)) if most else size) - 1)] for item in remaining)
     first = list(islice(batches, min(cores, MOST_WORKERS)))
     workers = max(len(first), 1)
     threads = cores // workers if workers > 1 else None

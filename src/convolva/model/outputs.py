@@ -1,138 +1,186 @@
-"""Answers written as images: drawn on their originals, or as masks."""
+"""Answers written as images and videos: drawn on their originals, or as masks."""
 
 from __future__ import annotations
 
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, closing
 from dataclasses import dataclass
+from itertools import groupby
 from pathlib import Path
 
 from PIL import ExifTags, Image
 
 from convolva.data.images import read_image
-from convolva.data.sources import Page, UnreadableImage, opened
+from convolva.data.sources import Frame, ImageSource, Page, UnreadableImage, Video, opened
 from convolva.errors import InputError
 from convolva.host.atomic import in_use, make_writable_folder
 from convolva.host.console import note
 from convolva.host.threads import in_threads
-from convolva.model.predictor import Failure
+from convolva.model.inputs import Listed
+from convolva.tasks.decoder import Failure
 from convolva.tasks.config import Config
-from convolva.tasks.decoder import Result
+from convolva.tasks.decoder import Answer, Result
 from convolva.tasks.dense.decoder import Masked
 
-_Key = tuple[str, int | None]  # a result's image and page
+Key = tuple[str, int | None]  # a result's image and page
 
 
 @dataclass(frozen=True)
 class _Kind:
     doing: str
     software: str  # signs a file, so that a later one of its kind may replace it
-    name: Callable[[Path, int | None], str]  # from the original's, and its page
+    name: Callable[[Path, Listed], str]  # from the original's
+    as_video: bool  # or else a video gets a folder, with an image for each frame
+
+    def refuse_to_replace(self, target: Path, folder: Path, original: bool = False) -> None:
+        if original or (target.exists() and not self._is_ours(target)):
+            what = "video" if target.suffix == ".mp4" else "image" if target.suffix else "file"
+            raise InputError(f"{self.doing} into {folder} would overwrite the {what} {target}. Choose another folder.")
+
+    def _is_ours(self, path: Path) -> bool:
+        if path.is_dir():
+            return not self.as_video
+        if path.suffix == ".mp4":
+            from convolva.model.video_files import is_drawn_video
+
+            return is_drawn_video(path)
+        try:
+            with opened(path) as image:
+                return image.getexif().get(ExifTags.Base.Software) == self.software
+        except UnreadableImage:
+            return not path.stat().st_size
 
 
-def _drawing_name(source: Path, page: int | None) -> str:
+def _drawing_name(file: Path, source: Listed) -> str:
     """Any other suffix stays in the name, so that a.tif and a.bmp do not meet."""
-    if page is not None:
-        return f"{source.name}.page{page:04}.png"
-    return source.name if source.suffix.lower() in (".jpg", ".jpeg", ".png") else f"{source.name}.png"
+    if isinstance(source, Video):
+        return file.name if file.suffix == ".mp4" else f"{file.name}.mp4"
+    if isinstance(source, Page):
+        return f"{file.name}.page{source.number:04}.png"
+    return file.name if file.suffix.lower() in (".jpg", ".jpeg", ".png") else f"{file.name}.png"
 
 
-def _mask_name(source: Path, page: int | None) -> str:
-    return source.stem + (".png" if page is None else f".page{page:04}.png")
+def _mask_name(file: Path, source: Listed) -> str:
+    if isinstance(source, Video):
+        return file.stem
+    return file.stem + (f".page{source.number:04}.png" if isinstance(source, Page) else ".png")
 
 
-_DRAWINGS = _Kind("Drawing", "Convolva", _drawing_name)
-_MASKS = _Kind("Writing masks", "Convolva mask", _mask_name)
+_DRAWINGS = _Kind("Drawing", "Convolva", _drawing_name, as_video=True)
+_MASKS = _Kind("Writing masks", "Convolva mask", _mask_name, as_video=False)
 
 
-def _mirrored_paths(folder: Path, images: Sequence[str | Page], kind: _Kind) -> dict[_Key, Path]:
-    """Where in `folder` to write an image for each of these: laid out as they are, and over no original."""
-    sources = {key: Path(os.path.abspath(key[0])) for key in map(_key, images)}  # noqa: PTH100 (links keep their names)
-    root = os.path.commonpath([source.parent for source in sources.values()])
-    originals = {source.resolve() for source in sources.values()}
+def mirrored_paths(folder: Path, inputs: Sequence[Listed], name: Callable[[Path, Listed], str]) -> dict[Key, Path]:
+    """Where in `folder` to write a file for each of these, laid out as they are."""
+    files = [Path(os.path.abspath(_key(source)[0])) for source in inputs]  # noqa: PTH100 (links keep their names)
+    root = os.path.commonpath([file.parent for file in files])
     targets, owners = {}, dict[Path, Path]()
-    for (image, page), source in sources.items():
-        targets[image, page] = target = folder / source.relative_to(root).with_name(kind.name(source, page))
-        if target.resolve() in originals or (target.exists() and not _is_ours(target, kind)):
-            raise InputError(f"{kind.doing} into {folder} would overwrite the image {target}. Choose another folder.")
-        if (other := owners.setdefault(target, source)) != source:
-            raise InputError(f"{other} and {source} would both be written to {target}. Rename one, or give only one.")
+    for source, file in zip(inputs, files, strict=True):
+        targets[_key(source)] = target = folder / file.relative_to(root).with_name(name(file, source))
+        if (other := owners.setdefault(target, file)) != file:
+            raise InputError(f"{other} and {file} would both be written to {target}. Rename one, or give only one.")
     return targets
 
 
-def _key(image: str | Page) -> _Key:
-    return (str(image.file), image.number) if isinstance(image, Page) else (image, None)
-
-
-def _is_ours(path: Path, kind: _Kind) -> bool:
-    try:
-        with opened(path) as image:
-            return image.getexif().get(ExifTags.Base.Software) == kind.software
-    except UnreadableImage:
-        return not path.stat().st_size
-
-
-def _original(image: str | Page) -> Image.Image:
-    return Image.fromarray(read_image(image))
-
-
-def drawn(
-    results: Iterable[Result],
-    folder: Path,
-    images: Sequence[str | Page],
-    canvas: Callable[[str | Page], Image.Image] = _original,
-    names: Sequence[str] = (),
-) -> Iterator[Result]:
-    """The results for these images, each once it is drawn on what `canvas` makes of its image."""
-    sources = {_key(image): image for image in images}
-
-    def draw(result: Result) -> Image.Image:
-        result.draw(image := canvas(sources[result.image, result.page]), names)
-        return image
-
-    return _saved(results, folder, images, _DRAWINGS, draw)
-
-
-def with_masks(
-    results: Iterable[Result], folder: Path, images: Sequence[str | Page], config: Config
-) -> Iterator[Result]:
-    """Likewise, each once its mask is written."""
-
-    def mask(result: Result) -> Image.Image:
-        assert isinstance(result, Masked)
-        return result.mask_image(config)
-
-    return _saved(results, folder, images, _MASKS, mask)
-
-
-def _saved(
-    results: Iterable[Result],
-    folder: Path,
-    images: Sequence[str | Page],
-    kind: _Kind,
-    make: Callable[[Result], Image.Image],
-) -> Iterator[Result]:
-    targets = _mirrored_paths(folder, images, kind)
+def require_writable(folder: Path) -> None:
     try:
         make_writable_folder(folder)
     except OSError as error:
         raise InputError(f"{folder} cannot be written: {error.strerror}. Choose another folder.") from error
 
-    def save(result: Result) -> Result:
-        if isinstance(result, Failure):
-            return result
-        image, target = make(result), targets[result.image, result.page]
+
+def _key(source: Listed) -> Key:
+    if isinstance(source, str):
+        return source, None
+    return str(source.file), source.number if isinstance(source, Page) else None
+
+
+def _original(image: ImageSource) -> Image.Image:
+    return Image.fromarray(read_image(image))
+
+
+def drawn(
+    answers: Iterable[Answer],
+    folder: Path,
+    inputs: Sequence[Listed],
+    canvas: Callable[[ImageSource], Image.Image] = _original,
+    names: Sequence[str] = (),
+) -> Iterator[Answer]:
+    """The answers for these inputs, each once it is drawn on what `canvas` makes of its image."""
+
+    def draw(result: Result, source: ImageSource) -> Image.Image:
+        result.draw(image := canvas(source), names)
+        return image
+
+    return _saved(answers, folder, inputs, _DRAWINGS, draw)
+
+
+def with_masks(answers: Iterable[Answer], folder: Path, inputs: Sequence[Listed], config: Config) -> Iterator[Answer]:
+    """Likewise, each once its mask is written."""
+
+    def mask(result: Result, source: ImageSource) -> Image.Image:
+        assert isinstance(result, Masked)
+        image = result.mask_image(config)
         if image.mode == "I":
             raise InputError(f"{result.image} has more objects than a 16-bit mask can number. Cut it, or use --json.")
-        target.parent.mkdir(parents=True, exist_ok=True)
-        signature = Image.Exif()
-        signature[ExifTags.Base.Software] = kind.software
-        try:
-            image.save(target, quality=90, compress_level=1, exif=signature)
-        except OSError as error:
-            if not in_use(target, error):
-                raise
-            note(f"{target} is open in another program, so it still shows the earlier answer.")
-        return result
+        return image
 
-    return in_threads(save, results)
+    return _saved(answers, folder, inputs, _MASKS, mask)
+
+
+def _saved(
+    answers: Iterable[Answer],
+    folder: Path,
+    inputs: Sequence[Listed],
+    kind: _Kind,
+    make: Callable[[Result, ImageSource], Image.Image],
+) -> Iterator[Answer]:
+    targets = mirrored_paths(folder, inputs, kind.name)
+    originals = {Path(file).resolve() for file, _ in targets}
+    for target in targets.values():
+        kind.refuse_to_replace(target, folder, target.resolve() in originals)
+    require_writable(folder)
+
+    def save(answer: Answer) -> tuple[Answer, Image.Image | None]:
+        """With its image, if that is to go into a video."""
+        result, source = answer
+        if isinstance(result, Failure):
+            return answer, None
+        image, target = make(result, source), targets[result.image, result.page]
+        if isinstance(source, Frame):
+            if kind.as_video:
+                return answer, image
+            kind.refuse_to_replace(target := target / f"frame{result.frame:06}.png", folder)
+        _save_image(image, target, kind.software)
+        return answer, None
+
+    return _filmed(in_threads(save, answers), targets)
+
+
+def _save_image(image: Image.Image, target: Path, software: str) -> None:
+    target.parent.mkdir(parents=True, exist_ok=True)
+    signature = Image.Exif()
+    signature[ExifTags.Base.Software] = software
+    try:
+        image.save(target, quality=90, compress_level=1, exif=signature)
+    except OSError as error:
+        if not in_use(target, error):
+            raise
+        note(f"{target} is open in another program, so it still shows the earlier answer.")
+
+
+def _filmed(drawings: Iterable[tuple[Answer, Image.Image | None]], targets: dict[Key, Path]) -> Iterator[Answer]:
+    """A video that is broken off, as by Ctrl-C, plays as far as it got."""
+    for _, some in groupby(drawings, lambda drawing: getattr(drawing[0][1], "video", None)):
+        with ExitStack() as stack:
+            writer = None
+            for (result, source), image in some:
+                if image:
+                    from convolva.model.video_files import VideoWriter
+
+                    target = targets[result.image, None]
+                    target.parent.mkdir(parents=True, exist_ok=True)
+                    writer = writer or stack.enter_context(closing(VideoWriter(target, *image.size)))
+                    writer.write(image, result.time or 0)
+                yield result, source

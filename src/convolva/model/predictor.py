@@ -10,6 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from importlib import import_module
+from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -18,7 +19,7 @@ from PIL import Image
 
 from convolva import nets, tasks
 from convolva.data.images import page_of, read_image
-from convolva.data.sources import MAX_PIXELS, ImageSource, Page, UnreadableImage
+from convolva.data.sources import MAX_PIXELS, Frame, ImageSource, Page, UnreadableImage, Video
 from convolva.data.tiles import Scene
 from convolva.errors import InputError
 from convolva.host.atomic import writable
@@ -29,9 +30,9 @@ from convolva.inference.explain import Explainer, overlay
 from convolva.inference.familiarity import Familiarity
 from convolva.inference.tiles import predict_tiles
 from convolva.model import folder
-from convolva.model.inputs import named_images
+from convolva.model.inputs import named_inputs, require_every, with_frames
 from convolva.tasks.config import Config
-from convolva.tasks.decoder import Predictions, Result
+from convolva.tasks.decoder import Answer, Failure, Predictions, Result
 from convolva.tasks.options import ignored
 from convolva.tasks.thresholds import Threshold
 
@@ -43,31 +44,12 @@ if TYPE_CHECKING:
     from convolva.data.store import Store
     from convolva.inference.scoring import Scored
     from convolva.model.evaluating import Subject
-    from convolva.tasks.drawing import Marker
     from convolva.tasks.evaluation import Evaluation
     from convolva.tasks.network import TaskNetwork
 
 SMALLEST_TILE, LARGEST_TILE = 32, 4096  # pixels a side
 _JUDGED_TILES = 3  # each way
-
-
-@dataclass(frozen=True)
-class Failure(Result):
-    """In place of the answer for an image that could not be read, or whose values do not suit the model."""
-
-    error: str
-
-    def describe(self) -> str:
-        return f"error: {self.error}"
-
-    def rows(self) -> list[dict[str, str | float]]:
-        return [{"error": self.error}]
-
-    def counts(self) -> dict[str, int]:
-        return {}
-
-    def mark(self, pen: Marker) -> None:
-        raise InputError(f"{self.image}: {self.error}")
+_BATCH_PIXELS = 4_000_000  # of a video's frames, which wait in memory at their own size
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -75,7 +57,7 @@ class _Loaded:
     name: str
     pixels: np.ndarray
     placement: Placement
-    page: int | None = None
+    source: ImageSource | None = None
     rescaled: float | None = None
 
 
@@ -194,30 +176,55 @@ class Model:
         model.familiarity, model._original = self.familiarity, trained
         return trained if resize == trained.config.resize else model
 
-    def predict(self, images: ImageSource | Iterable[ImageSource], threshold: Threshold = None) -> list[Any]:
+    def predict(
+        self,
+        images: ImageSource | Iterable[ImageSource],
+        threshold: Threshold = None,
+        *,
+        every: int = 1,
+        track: bool = False,
+    ) -> list[Any]:
         """A typed result for each image, in order: a `Failure` for one that cannot be read.
 
             for result in model.predict(["a.jpg", "more/", pil_image, rgb_array]):
                 print(result.image, result.label)
 
-        A folder stands for the images below it, sorted by path, and a TIFF stack for its pages.
+        A folder stands for the images below it, sorted by path, a TIFF stack for its pages, and a video for one frame
+        in `every`. With `track`, each object of a video has an `id`.
         """
-        return list(self.stream(images, threshold))
+        return list(self.stream(images, threshold, every=every, track=track))
 
-    def stream(self, images: ImageSource | Iterable[ImageSource], threshold: Threshold = None) -> Iterator[Any]:
+    def stream(
+        self,
+        images: ImageSource | Iterable[ImageSource],
+        threshold: Threshold = None,
+        *,
+        every: int = 1,
+        track: bool = False,
+    ) -> Iterator[Any]:
         """`predict`, giving each result when it is ready, in memory that does not grow with their number."""
-        return self.stream_named(named_images(images), threshold)
+        return (result for result, _ in self.answers(named_inputs(images), threshold, every, track))
 
-    def stream_named(self, images: Iterable[tuple[str, ImageSource]], threshold: Threshold = None) -> Iterator[Any]:
-        """`stream`, for images that have their names, with folders and stacks already taken apart."""
+    def answers(
+        self, inputs: Iterable[tuple[str, ImageSource | Video]], threshold: Threshold, every: int, track: bool
+    ) -> Iterator[Answer]:
+        """`stream`, for inputs that have their names, with folders and stacks taken apart. It gives the images too."""
         self.decoder.at(threshold)  # which refuses a wrong one before any image is read
+        require_every(every)
+        if track and not self.decoder.has_objects:
+            raise InputError(f"--track follows objects, and the task {self.config.task} finds none. Leave it out.")
         self.warm_up()
-        work, size = partial(self.answer, threshold=threshold), batch_size(self.config, self.backend)
-        return (
-            result
-            for results in in_batches(work, images, 1 if self.config.resize.tiled else size)
-            for result in results
-        )
+
+        def work(batch: list[tuple[str, ImageSource]], threads: int | None) -> Iterable[Answer]:
+            return zip(self.answer(batch, threads, threshold), [source for _, source in batch], strict=True)
+
+        size = 1 if self.config.resize.tiled else batch_size(self.config, self.backend)
+        answers = chain.from_iterable(in_batches(work, with_frames(inputs, every), size, _room_for))
+        if not track:
+            return answers
+        from convolva.inference.tracking import tracked
+
+        return tracked(answers)
 
     def answer(
         self,
@@ -393,29 +400,40 @@ class Model:
     def _tiled_result(
         self, name: str, source: ImageSource, threads: int | None, threshold: Threshold, max_pixels: int
     ) -> Result:
-        page = source.number if isinstance(source, Page) else None
         try:
             scene = Scene.of(self.config.resize, source, max_pixels)
         except UnreadableImage as error:
-            return Failure(name, error.reason, page=page)
+            return Failure(name, error.reason, **_place_of(source))
         predictions, unfamiliar = self._tiled(name, scene, threads, threshold)
-        return replace(predictions.result(0), page=page, rescaled=scene.rescaled, unfamiliar=unfamiliar)
+        return replace(predictions.result(0), rescaled=scene.rescaled, unfamiliar=unfamiliar, **_place_of(source))
 
     def _load(self, name: str, source: ImageSource, max_pixels: int) -> _Loaded | Failure:
-        page, resize = source.number if isinstance(source, Page) else None, self.config.resize
+        resize = self.config.resize
         try:
             image = resize.decode(source, max_pixels)
         except UnreadableImage as error:
-            return Failure(name, error.reason, page=page)
-        return _Loaded(name, *resize.fitted(image), page, image.rescaled)
+            return Failure(name, error.reason, **_place_of(source))
+        return _Loaded(name, *resize.fitted(image), source, image.rescaled)
 
     def _results(self, images: list[_Loaded], threads: int | None, threshold: Threshold) -> list[Result]:
         maps, flags = self._run(np.stack([one.pixels for one in images]), threads)
         predictions = self.decoder.predictions([one.name for one in images], maps, [one.placement for one in images])
         return [
-            replace(result, page=one.page, rescaled=one.rescaled, unfamiliar=unfamiliar)
+            replace(result, rescaled=one.rescaled, unfamiliar=unfamiliar, **_place_of(one.source))
             for one, result, unfamiliar in zip(images, predictions.results(threshold), flags, strict=True)
         ]
+
+
+def _place_of(source: ImageSource | None) -> dict[str, Any]:
+    """The fields of a result that say where in its file an image is."""
+    if isinstance(source, Frame):
+        return {"frame": source.number, "time": source.time}
+    return {"page": source.number} if isinstance(source, Page) else {}
+
+
+def _room_for(named: tuple[str, ImageSource]) -> int:
+    _, source = named
+    return 1 + _BATCH_PIXELS // (1 + (source.width * source.height if isinstance(source, Frame) else 0))
 
 
 def _digest(content: bytes) -> str:

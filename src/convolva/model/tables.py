@@ -9,54 +9,66 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TextIO
 
-from convolva.data.sources import Page
+from convolva.data.sources import ImageSource
 from convolva.errors import InputError
 from convolva.host.atomic import free_name, in_use
 from convolva.host.console import note
-from convolva.model.predictor import Failure
+from convolva.tasks.decoder import Failure
 from convolva.tasks.decoder import Decoder, Result, plain
 from convolva.tasks.dense.decoder import Masked
 from convolva.tasks.dense.measurements import PixelSize
 
-Writer = Callable[[Result, str | Page], None]  # takes a result, and its image
+Writer = Callable[[Result, ImageSource], None]  # takes a result, and its image
+
+SCORER = "Convolva"  # in a table for DeepLabCut
 
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "\n")
-_ENDINGS = {"--csv": r",error($|,unfamiliar$|,\"?score_)", "--counts": r",total$"}  # of each kind's header
+_HEADERS = {  # by which a table of each kind is known as ours
+    "--csv": r"image(,.*)?,error($|,unfamiliar$|,\"?score_)",
+    "--counts": r"image,.*,total$",
+    "--labels": rf"scorer(,{SCORER})+$",
+}
 
 
 @contextmanager
 def table(
-    path: Path, decoder: Decoder[Any], pages: bool = False, unfamiliar: bool = False, size: PixelSize | None = None
+    path: Path,
+    decoder: Decoder[Any],
+    places: Sequence[str] = (),
+    unfamiliar: bool = False,
+    size: PixelSize | None = None,
+    ids: bool = False,
 ) -> Iterator[Writer]:
-    """`pages` adds a column for the page of a stack, and `unfamiliar` a last one, for a model that can tell."""
-    header = ["image", *["page"] * pages, *decoder.columns, "error", *decoder.score_columns]
+    """`places` are the fields that say where in its file an image is. `unfamiliar` adds a last column."""
+    header = ["image", *places, *["id"] * ids, *decoder.columns, "error", *decoder.score_columns]
     header += ["unfamiliar"] * unfamiliar
 
-    def write(result: Result, image: str | Page) -> None:
+    def write(result: Result, image: ImageSource) -> None:
         flag = None if result.unfamiliar is None else str(result.unfamiliar).lower()
+        shared = {name: getattr(result, name) for name in ("image", *places)} | {"unfamiliar": flag}
         for row in (result.measure(image, size) if isinstance(result, Masked) else result.rows()) or [{}]:
-            cells = plain({"image": result.image, "page": result.page, **row, "unfamiliar": flag})
-            add(map(cells.get, header))
+            add(map((plain(row) | shared).get, header))
 
-    with _rows(path, "--csv", header) as add:
+    with rows_of(path, "--csv", header) as add:
         yield write
 
 
 @contextmanager
-def counts_table(path: Path, names: Sequence[str], pages: bool = False) -> Iterator[Writer]:
+def counts_table(path: Path, names: Sequence[str], places: Sequence[str] = ()) -> Iterator[Writer]:
     """The cells of an image that could not be read stay empty, since a zero would be a count."""
 
-    def write(result: Result, image: str | Page) -> None:
+    def write(result: Result, image: ImageSource) -> None:
         found = result.counts()
         counts = [*(found.get(name, 0) for name in names), sum(found.values())]
-        add([result.image, *[result.page] * pages, *([None] * len(counts) if isinstance(result, Failure) else counts)])
+        where = (getattr(result, name) for name in ("image", *places))
+        add([*where, *([None] * len(counts) if isinstance(result, Failure) else counts)])
 
-    with _rows(path, "--counts", ["image", *["page"] * pages, *names, "total"]) as add:
+    with rows_of(path, "--counts", ["image", *places, *names, "total"]) as add:
         yield write
 
 
 @contextmanager
-def _rows(path: Path, flag: str, header: Sequence[str]) -> Iterator[Callable[[Iterable[object]], object]]:
+def rows_of(path: Path, flag: str, header: Sequence[str]) -> Iterator[Callable[[Iterable[object]], object]]:
     try:
         file = _new_table(path, flag)
     except OSError as error:
@@ -69,11 +81,11 @@ def _rows(path: Path, flag: str, header: Sequence[str]) -> Iterator[Callable[[It
 
 def _new_table(path: Path, flag: str) -> TextIO:
     try:
-        if path.is_file() and not _is_our_table(path, flag):
-            raise InputError(f"{flag} would overwrite {path}, which is not a table of answers. Give it another name.")
+        refuse_to_replace(path, flag)
         path.parent.mkdir(parents=True, exist_ok=True)
-        # Without the byte-order mark, Excel misreads every name that is not ASCII.
-        return path.open("w", encoding="utf-8-sig", errors="backslashreplace", newline="")
+        # Without the byte-order mark, Excel misreads every name that is not ASCII. Analysis scripts expect none.
+        encoding = "utf-8" if flag == "--labels" else "utf-8-sig"
+        return path.open("w", encoding=encoding, errors="backslashreplace", newline="")
     except OSError as error:
         if not in_use(path, error):
             raise
@@ -82,11 +94,13 @@ def _new_table(path: Path, flag: str) -> TextIO:
     return file
 
 
-def _is_our_table(path: Path, flag: str) -> bool:
-    """Or empty. A slip must not replace the user's labels, or the first image of `--csv photos/*`."""
-    with path.open(encoding="utf-8-sig", errors="replace") as file:
-        header = file.readline(1 << 20).rstrip()
-    return not path.stat().st_size or (header.startswith("image,") and bool(re.search(_ENDINGS[flag], header)))
+def refuse_to_replace(path: Path, flag: str) -> None:
+    """Unless it is ours, or empty. A slip must not replace the user's labels, or the first image of `--csv photos/*`."""
+    if path.is_file() and path.stat().st_size:
+        with path.open(encoding="utf-8-sig", errors="replace") as file:
+            header = file.readline(1 << 20).rstrip()
+        if not re.match(_HEADERS[flag], header):
+            raise InputError(f"{flag} would overwrite {path}, which is not a table of answers. Give it another name.")
 
 
 def _inert(cell: object) -> object:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import base64
 import io
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
@@ -16,7 +17,7 @@ from convolva.data.regions import Region
 from convolva.tasks.drawing import SURE, Colour, Palette, draw_outline, nth_colour
 
 if TYPE_CHECKING:
-    from convolva.data.records import Sample
+    from convolva.data.records import Keypoint, Sample
 
 _TINY = 96  # pixels a side, up to which JPEG's blocks would show
 _OVERLAY = 960  # pixels, of the longer side
@@ -46,7 +47,7 @@ class Sketch:
     palette: Palette
     labels: Sample | None = None
     boxes: list[Mark] = field(default_factory=list)
-    dots: dict[str, Mark] = field(default_factory=dict)
+    dots: list[Mark] = field(default_factory=list)
     outlines: list[tuple[Region, Colour, bool]] = field(default_factory=list)  # and whether each is filled
     amounts: Mapping[str, str] | None = None
     masks: bool = False  # the labels are shown by their outlines
@@ -54,10 +55,10 @@ class Sketch:
     def caption(self, text: str) -> None:
         """A page has room for it under the image."""
 
-    def box(self, box: Sequence[float], label: str, score: float, named: bool = True) -> None:
+    def box(self, box: Sequence[float], label: str, score: float, named: bool = True, number: int | None = None) -> None:
         self.boxes.append(Mark(label, score, box, css(self.palette[label])))
 
-    def outline(self, region: Region, label: str, filled: bool = False) -> None:
+    def outline(self, region: Region, label: str, filled: bool = False, number: int | None = None) -> None:
         self.outlines.append((region, self.palette[label] if filled else self.palette.of_object(label), filled))
 
     def tally(self, amounts: Mapping[str, str]) -> None:
@@ -79,9 +80,21 @@ class Sketch:
             draw_outline(image, region.warped(matrix, *size), (*colour, 255), 3 if colour is _LABEL else 2, filled)
         return data_uri(image)
 
-    def points(self, points: Mapping[str, Sequence[float]], scores: Mapping[str, float]) -> None:
+    def points(self, points: Mapping[str, Sequence[float]], scores: Mapping[str, float], named: bool = True) -> None:
         for index, (name, point) in enumerate(points.items()):
-            self.dots[name] = Mark(name, scores[name], point, css(nth_colour(index)))
+            self.dots.append(Mark(name, scores[name], point, css(nth_colour(index))))
+
+    @property
+    def labelled_points(self) -> list[tuple[Keypoint, Mark | None]]:
+        """Each with the nearest dot of its name. Points without a box are of the image's one subject."""
+        if not (self.dots and self.labels):
+            return []
+        points = [point for one in (self.labels.instances if self.boxes else [self.labels.subject]) for point in one.points]
+        namesakes = ([dot for dot in self.dots if dot.name == point.name] for point in points)
+        return [
+            (point, min(dots, key=lambda dot: math.dist(dot.place, (point.x, point.y)), default=None))
+            for point, dots in zip(points, namesakes, strict=True)
+        ]
 
     @property
     def labelled(self) -> list[Mark]:
@@ -96,18 +109,16 @@ class Sketch:
     def legend(self) -> dict[str, str]:
         if self.amounts:
             return {f"{name}: {amount}": css(self.palette[name]) for name, amount in self.amounts.items()}
-        return {mark.name: mark.colour for mark in [*self.dots.values(), *reversed(self.boxes), *self.labelled]}
+        return {mark.name: mark.colour for mark in [*self.dots, *reversed(self.boxes), *self.labelled]}
 
     @property
     def view(self) -> tuple[float, float, float, float]:
         """Left, top, width and height: the whole image, or a close-up where points are held against their labels."""
         size = np.array([self.width, self.height])
-        if not (self.dots and self.labels and self.labels.subject.points):
+        if not (pairs := self.labelled_points):
             return 0, 0, self.width, self.height
-        labelled = [(point.x, point.y) for point in self.labels.subject.points]
-        places = np.array(
-            [*labelled, *(self.dots[p.name].place for p in self.labels.subject.points if p.name in self.dots)]
-        )
+        corners = [corner for box in self.boxes for corner in (box.place[:2], box.place[2:])]
+        places = np.array([*((one.x, one.y) for one, _ in pairs), *(dot.place for _, dot in pairs if dot), *corners])
         extent = size * np.clip(1.8 * (np.ptp(places, 0) / size).max(), _CLOSEST, 1)
         corner = ((places.min(0) + places.max(0) - extent) / 2).clip(0, size - extent)
         return *corner.round(1).tolist(), *extent.round(1).tolist()
@@ -122,11 +133,11 @@ def as_image(pixels: np.ndarray) -> Image.Image:
     return Image.fromarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels)
 
 
-def data_uri(image: Image.Image, longest: int | None = None) -> str:
+def data_uri(image: Image.Image, longest: int | None = None, quality: int = 82) -> str:
     """As a JPEG within `longest` pixels a side, or without that, exactly."""
     if longest and max(image.size) > longest:
         image = image.copy()
         image.thumbnail((longest, longest), Image.Resampling.BILINEAR)
     kind, content = "jpeg" if longest and max(image.size) > _TINY else "png", io.BytesIO()
-    image.save(content, kind, quality=82, compress_level=1)
+    image.save(content, kind, quality=quality, compress_level=1)
     return f"data:image/{kind};base64,{base64.b64encode(content.getbuffer()).decode()}"

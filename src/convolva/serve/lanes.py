@@ -13,7 +13,8 @@ from fastapi import UploadFile
 
 from convolva.host.threads import thread_count
 from convolva.inference.batches import batch_size
-from convolva.model.predictor import Failure, Model
+from convolva.tasks.decoder import Failure
+from convolva.model.predictor import Model
 from convolva.serve.batching import Batcher
 from convolva.serve.limits import Limits
 from convolva.serve.uploads import answer_uploads

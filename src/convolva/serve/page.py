@@ -9,7 +9,8 @@ from functools import partial
 from typing import IO, Any
 
 from convolva.data.sources import Header
-from convolva.model.predictor import Failure, Model
+from convolva.tasks.decoder import Failure
+from convolva.model.predictor import Model
 from convolva.report.markup import render
 from convolva.report.sketch import Sketch, data_uri
 from convolva.serve.memory import SHOWN

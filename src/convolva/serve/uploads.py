@@ -8,7 +8,8 @@ from typing import Any
 
 from convolva.data.resize import Resize
 from convolva.data.sources import Header, ImageSource, UnreadableImage, open_image, pages_of
-from convolva.model.predictor import Failure, Model
+from convolva.tasks.decoder import Failure
+from convolva.model.predictor import Model
 from convolva.serve.limits import Limits
 from convolva.serve.memory import bytes_to_answer
 from convolva.tasks.decoder import Result

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Self
 import numpy as np
 
 from convolva.data.resize import Placement
+from convolva.data.sources import ImageSource
 from convolva.errors import InputError
 from convolva.tasks.calibration import UNCHANGED
 from convolva.tasks.config import Settings, TaskPart
@@ -26,7 +27,7 @@ if TYPE_CHECKING:
 
 Array = Any  # of NumPy or of PyTorch, whichever the namespace `xp` beside it is
 
-_OCCASIONAL = ("page", "rescaled", "unfamiliar")
+_OCCASIONAL = ("page", "frame", "time", "rescaled", "unfamiliar", "id")  # fields that are left out while they are None
 
 
 def plain(value: Any) -> Any:
@@ -36,7 +37,8 @@ def plain(value: Any) -> Any:
     if isinstance(value, np.ndarray | np.generic):
         return plain(value.tolist())
     if is_dataclass(value):
-        return {one.name: plain(getattr(value, one.name)) for one in fields(value)}
+        items = ((one.name, getattr(value, one.name)) for one in fields(value))
+        return {name: plain(item) for name, item in items if item is not None or name not in _OCCASIONAL}
     if isinstance(value, Mapping):
         return {key: plain(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
@@ -50,17 +52,20 @@ class Result(ABC):
 
     image: str
     page: int | None = field(default=None, kw_only=True)  # of a TIFF stack, from 0
+    frame: int | None = field(default=None, kw_only=True)  # of a video, from 0
+    time: float | None = field(default=None, kw_only=True)  # seconds from its first frame
     rescaled: float | None = field(default=None, kw_only=True)  # the factor that brought it to the model's scale
     unfamiliar: bool | None = field(default=None, kw_only=True)  # unlike the training images, if the model can tell
 
     def json(self) -> dict[str, Any]:
-        """`page`, `rescaled` and `unfamiliar` are there only where they apply."""
         items = sorted(plain(self).items(), key=lambda item: item[0] == "unfamiliar")  # which comes after the answer
-        return {key: value for key, value in items if value is not None or key not in _OCCASIONAL}
+        return dict(items) | ({} if self.time is None else {"time": self.time})  # which has more than six digits
 
     def line(self) -> str:
         """The image's name and the prediction, for a person."""
         page = "" if self.page is None else f", page {self.page}"
+        page += "" if self.frame is None else f", frame {self.frame}"
+        page += "" if self.time is None else f" at {self.time:.3f} s"
         rescaled = f" (values multiplied by {self.rescaled:.4g})" if self.rescaled else ""
         unfamiliar = " (unfamiliar: unlike the training images)" if self.unfamiliar else ""
         return f"{self.image}{page}: {self.describe()}{rescaled}{unfamiliar}"
@@ -81,9 +86,39 @@ class Result(ABC):
     def mark(self, pen: Marker) -> None:
         """The prediction as a caption, boxes, outlines or points."""
 
+    def certainty(self) -> float:
+        """From 0 to 1: how sure it is of the most doubtful part of the prediction."""
+        return 1.0
+
+    def places(self) -> Mapping[str | int, tuple[float, float]]:
+        """Where each thing is that can be followed through a video, by its name or its id."""
+        return {}
+
     def draw(self, image: Image.Image, names: Sequence[str] = ()) -> None:
         """Draw the prediction on the upright original image, which is in RGB. The model's `names` fix the colours."""
         self.mark(Pen(image, names))
+
+
+@dataclass(frozen=True)
+class Failure(Result):
+    """In place of the answer for an image that could not be read, or whose values do not suit the model."""
+
+    error: str
+
+    def describe(self) -> str:
+        return f"error: {self.error}"
+
+    def rows(self) -> list[dict[str, str | float]]:
+        return [{"error": self.error}]
+
+    def counts(self) -> dict[str, int]:
+        return {}
+
+    def mark(self, pen: Marker) -> None:
+        raise InputError(f"{self.image}: {self.error}")
+
+
+Answer = tuple[Result, ImageSource]  # a result, and the image that it is for
 
 
 class Decoder(TaskPart[Settings], ABC):
@@ -93,6 +128,7 @@ class Decoder(TaskPart[Settings], ABC):
     has_thresholds: ClassVar[bool] = True  # what scores under its class's is not reported
     can_tile: ClassVar[bool] = False  # it has `merged`
     has_masks: ClassVar[bool] = False  # its results are `Masked`
+    has_objects: ClassVar[bool] = False  # its results are `Detection`s, which can be tracked
 
     @cached_property
     def thresholds(self) -> np.ndarray:
@@ -106,6 +142,11 @@ class Decoder(TaskPart[Settings], ABC):
                 f"--threshold CLASS=T does not apply to the task {config.task}, which reports every score."
             )
         return self if config is self.config else type(self)(config)
+
+    @property
+    def keypoints(self) -> tuple[str, ...]:
+        """The names of the points that it finds."""
+        return ()
 
     @property
     def score_columns(self) -> tuple[str, ...]:

@@ -28,15 +28,17 @@ class Marker(Protocol):
 
     def caption(self, text: str) -> None: ...
 
-    def box(self, box: Sequence[float], label: str, score: float, named: bool = True) -> None: ...
+    def box(self, box: Sequence[float], label: str, score: float, named: bool = True, number: int | None = None) -> None:
+        """`number` is the id of an object that is tracked, which then decides its colour."""
 
-    def outline(self, region: Region, label: str, filled: bool = False) -> None:
+    def outline(self, region: Region, label: str, filled: bool = False, number: int | None = None) -> None:
         """Of an object, or `filled` of a class."""
 
     def tally(self, amounts: Mapping[str, str]) -> None:
         """A legend of how much there is of each class. It comes last."""
 
-    def points(self, points: Mapping[str, Sequence[float]], scores: Mapping[str, float]) -> None: ...
+    def points(self, points: Mapping[str, Sequence[float]], scores: Mapping[str, float], named: bool = True) -> None:
+        """Each has the colour of its place among them."""
 
 
 class Palette:
@@ -69,25 +71,28 @@ class Pen:
     def caption(self, text: str) -> None:
         self._tag(text, 0, 0, (255, 255, 255))
 
-    def box(self, box: Sequence[float], label: str, score: float, named: bool = True) -> None:
-        colour, thin = self._palette[label], _line_around(min(box[2] - box[0], box[3] - box[1]), self._line)
+    def box(self, box: Sequence[float], label: str, score: float, named: bool = True, number: int | None = None) -> None:
+        colour = id_colour(number) if number else self._palette[label]
+        thin = _line_around(min(box[2] - box[0], box[3] - box[1]), self._line)
         self._canvas.rectangle(tuple(box), outline=colour, width=self._line if named else thin)
-        if named:
-            self._tag(f"{label} {score:.2f}", box[0], box[1] - self._tag_height, colour)
+        if text := " ".join([f"#{number}"] * bool(number) + [label, f"{score:.2f}"] * named):
+            self._tag(text, box[0], box[1] - self._tag_height, colour)
 
-    def outline(self, region: Region, label: str, filled: bool = False) -> None:
-        colour = self._palette[label] if filled else self._palette.of_object(label)
+    def outline(self, region: Region, label: str, filled: bool = False, number: int | None = None) -> None:
+        colour = id_colour(number) if number else self._palette[label] if filled else self._palette.of_object(label)
         draw_outline(self._image, region, colour, _line_around(region.area**0.5, self._line), filled)
+        if number:
+            self._tag(f"#{number}", region.box[0], region.box[1] - self._tag_height, colour)
 
     def tally(self, amounts: Mapping[str, str]) -> None:
         for row, (label, amount) in enumerate(list(amounts.items())[: self._height // self._tag_height]):
             self._tag(f"{label}: {amount}", 0, row * self._tag_height, self._palette[label])
 
-    def points(self, points: Mapping[str, Sequence[float]], scores: Mapping[str, float]) -> None:
+    def points(self, points: Mapping[str, Sequence[float]], scores: Mapping[str, float], named: bool = True) -> None:
         """Dots, named in a legend at the far side of the image: beside them, the names would hide one another."""
         radius = 1.5 + self._line
         on_left = sum(x for x, _ in points.values()) > len(points) * self._width / 2
-        if len(points) * self._tag_height <= self._height:
+        if named and len(points) * self._tag_height <= self._height:
             for index, name in enumerate(points):
                 corner = 0 if on_left else self._width, index * self._tag_height
                 self._tag(f"{name} {scores[name]:.2f}", *corner, nth_colour(index))
@@ -124,6 +129,10 @@ def draw_outline(image: Image.Image, region: Region, colour: Colour, line: int, 
     opacity = np.where(inside, np.uint8(_TINT * filled), bitmap * np.uint8(255))
     if region:
         image.paste(colour, region.box, Image.fromarray(opacity))
+
+
+def id_colour(number: int) -> Colour:
+    return nth_colour(number - 1)
 
 
 def nth_colour(index: int) -> Colour:

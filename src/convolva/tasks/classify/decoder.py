@@ -62,6 +62,9 @@ class Classification(_Scores):
         outscored = f" (by its threshold; {self.top[0]})" if self.top and self.top[0].score > self.score else ""
         return f"{Label(self.label, self.score)}{outscored}"
 
+    def certainty(self) -> float:
+        return self.score
+
     def counts(self) -> dict[str, int]:
         return {} if self.label is None else {self.label: 1}
 
@@ -78,6 +81,9 @@ class Labelling(_Scores):
 
     def describe(self) -> str:
         return ", ".join(map(str, self.labels)) or "no label"
+
+    def certainty(self) -> float:
+        return min((max(score, 1 - score) for score in self.scores.values()), default=1.0)
 
     def counts(self) -> dict[str, int]:
         return {one.label: 1 for one in self.labels}

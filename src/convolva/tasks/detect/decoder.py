@@ -63,7 +63,7 @@ def proposals(xp: ModuleType, maps: Sequence[Array], size: cells.Size, settings:
 
 class DetectDecoder(Decoder[DetectSettings]):
     settings_type = DetectSettings
-    can_tile = True
+    can_tile = has_objects = True
     meanings: ClassVar = {
         "boxes": "Each object's x0, y0, x1, y1 in pixels of the input, best first, after non-maximum suppression.",
         "scores": "The probability that each is right, and 0 in spare rows. Keep those that reach `threshold`.",

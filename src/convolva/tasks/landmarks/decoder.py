@@ -13,6 +13,7 @@ from convolva.tasks.decoder import Array, Decoder, Result
 from convolva.tasks.drawing import SURE, Marker
 from convolva.tasks.landmarks.settings import LandmarksSettings
 from convolva.tasks.spatial import cells
+from convolva.tasks.spatial.points import point_cells, point_columns
 
 if TYPE_CHECKING:
     from convolva.data.resize import Placement
@@ -30,14 +31,17 @@ class Landmarks(Result):
     def describe(self) -> str:
         return ", ".join(f"{name} ({x:.1f}, {y:.1f}) {self.scores[name]:.0%}" for name, (x, y) in self.points.items())
 
+    def certainty(self) -> float:
+        return sum(self.scores.values()) / len(self.scores)
+
+    def places(self) -> dict[str | int, tuple[float, float]]:
+        return {name: self.points[name] for name in self.counts()}
+
     def counts(self) -> dict[str, int]:
         return {name: 1 for name, score in self.scores.items() if score >= SURE}
 
     def rows(self) -> list[dict[str, str | float]]:
-        row: dict[str, str | float] = {}
-        for name, (x, y) in self.points.items():
-            row |= {f"{name}_x": x, f"{name}_y": y, f"{name}_score": self.scores[name]}
-        return [row]
+        return [point_cells(self.points, self.scores)]
 
     def mark(self, pen: Marker) -> None:
         pen.points(self.points, self.scores)
@@ -68,7 +72,11 @@ class LandmarksDecoder(Decoder[LandmarksSettings]):
 
     @property
     def columns(self) -> tuple[str, ...]:
-        return tuple(f"{name}_{part}" for name in self.config.names for part in ("x", "y", "score"))
+        return point_columns(self.keypoints)
+
+    @property
+    def keypoints(self) -> tuple[str, ...]:
+        return self.config.names
 
     def decode(self, xp: ModuleType, maps: Sequence[Array]) -> dict[str, Array]:
         size = self.config.shape[1:]

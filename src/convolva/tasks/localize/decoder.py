@@ -16,7 +16,7 @@ from convolva.tasks.decoder import Array, Decoder, Result
 from convolva.tasks.drawing import Marker
 from convolva.tasks.localize.settings import LocalizeSettings
 from convolva.tasks.spatial import cells
-from convolva.tasks.spatial.boxes import CORNERS, Corners, around, iou, rounded
+from convolva.tasks.spatial.boxes import CORNERS, Corners, around, centre, iou, rounded
 
 if TYPE_CHECKING:
     from convolva.data.resize import Placement
@@ -40,6 +40,12 @@ class Localization(Result):
         if self.box is None:
             return f"nothing {1 - self.score:.0%}"
         return f"{self.label} {self.score:.0%} at [{', '.join(f'{edge:.0f}' for edge in self.box)}]"
+
+    def certainty(self) -> float:
+        return max(self.score, 1 - self.score)
+
+    def places(self) -> dict[str | int, tuple[float, float]]:
+        return {self.label: centre(self.box)} if self.label is not None and self.box else {}
 
     def counts(self) -> dict[str, int]:
         return {self.label: 1} if self.label is not None and self.present else {}

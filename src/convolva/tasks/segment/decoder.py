@@ -66,12 +66,13 @@ class Segmentation(Masked, Detection):
 
     def mark(self, pen: Marker) -> None:
         for found in self.objects:
-            pen.outline(found.region, found.label)
+            pen.outline(found.region, found.label, number=found.id)
         pen.tally({label: f"{count:,}" for label, count in self.counts().items()})
 
 
 class SegmentDecoder(DenseDecoder[SegmentSettings]):
     settings_type = SegmentSettings
+    has_objects = True
     meanings: ClassVar = {
         "maps": "For each pixel: the logit that it is of an object; the x and y from it to that object's centre, in "
         "radii; the logarithm of the radius over the one in `settings`; and a logit for each of `names`."

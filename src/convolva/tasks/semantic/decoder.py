@@ -40,9 +40,14 @@ class PixelClasses(Masked):
 
     areas: Mapping[str, int]
     runs: InitVar[Any] = field(default=None, kw_only=True)  # the shape, and the length and class of each along the rows
+    doubt: InitVar[float] = field(default=0.0, kw_only=True)
 
-    def __post_init__(self, runs: tuple[tuple[int, int], np.ndarray, np.ndarray]) -> None:
-        object.__setattr__(self, "runs", runs)
+    def __post_init__(self, runs: tuple[tuple[int, int], np.ndarray, np.ndarray], doubt: float) -> None:
+        vars(self).update(runs=runs, doubt=doubt)
+
+    def certainty(self) -> float:
+        """The Dice score that its own probabilities expect."""
+        return 1 - vars(self)["doubt"]
 
     @property
     def mask(self) -> np.ndarray:
@@ -159,4 +164,6 @@ class SemanticDecoder(DenseDecoder[SemanticSettings]):
         classes = arrays["classes"] * (arrays["scores"] >= self.thresholds[arrays["classes"]])
         areas = np.bincount(classes, lengths, len(names)).astype(int).tolist()
         runs = (placement.height, placement.width), lengths, classes
-        return PixelClasses(image, dict(zip(names, areas, strict=True)), runs=runs)
+        scores = arrays["scores"].astype(float)
+        doubt = lengths @ np.where(classes, 1 - scores, scores) / max(lengths @ scores + sum(areas[1:]), 1)
+        return PixelClasses(image, dict(zip(names, areas, strict=True)), runs=runs, doubt=float(doubt))

@@ -17,6 +17,10 @@ def rounded(box: Array) -> Corners:
     return x0, y0, x1, y1
 
 
+def centre(box: Corners) -> tuple[float, float]:
+    return (box[0] + box[2]) / 2, (box[1] + box[3]) / 2
+
+
 def area(boxes: Array) -> Array:
     return (boxes[..., 2] - boxes[..., 0]) * (boxes[..., 3] - boxes[..., 1])
 

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from collections import Counter
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import Self
 
 from convolva.tasks.decoder import Result
 from convolva.tasks.drawing import Marker
-from convolva.tasks.spatial.boxes import CORNERS, Corners
+from convolva.tasks.spatial.boxes import CORNERS, Corners, centre
 
 CROWD = 20  # objects, beyond which their names would hide them
 
@@ -17,9 +19,15 @@ class DetectedObject:
     label: str
     score: float
     box: Corners
+    id: int | None = field(default=None, kw_only=True)  # the same in every frame of a video that is tracked, from 1
 
     def cells(self) -> dict[str, str | float]:
-        return {"label": self.label, "score": self.score, **dict(zip(CORNERS, self.box, strict=True))}
+        cells: dict[str, str | float] = {"label": self.label, "score": self.score}
+        return cells | dict(zip(CORNERS, self.box, strict=True)) | ({"id": self.id} if self.id else {})
+
+    def outline(self) -> Sequence[Sequence[float]]:
+        """Points by which its shape is compared with another's, as many for every object of a model."""
+        return self.box[:2], self.box[2:]
 
 
 @dataclass(frozen=True)
@@ -27,6 +35,15 @@ class Detection(Result):
     """The objects in an image, best first."""
 
     objects: tuple[DetectedObject, ...]
+
+    def having(self, objects: Sequence[DetectedObject]) -> Self:
+        return replace(self, objects=tuple(objects))
+
+    def certainty(self) -> float:
+        return min((found.score for found in self.objects), default=1.0)
+
+    def places(self) -> dict[str | int, tuple[float, float]]:
+        return {found.id: centre(found.box) for found in self.objects if found.id}
 
     def counts(self) -> dict[str, int]:
         return dict(sorted(Counter(found.label for found in self.objects).items()))
@@ -41,6 +58,6 @@ class Detection(Result):
     def mark(self, pen: Marker) -> None:
         crowded = len(self.objects) > CROWD
         for found in reversed(self.objects):
-            pen.box(found.box, found.label, found.score, named=not crowded)
+            pen.box(found.box, found.label, found.score, named=not crowded, number=found.id)
         if crowded:
             pen.tally({label: f"{count:,}" for label, count in self.counts().items()})

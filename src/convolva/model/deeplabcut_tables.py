@@ -1,0 +1,91 @@
+"""Keypoints as the tables that DeepLabCut's `analyze_videos` writes, which its analysis tools read.
+
+The header's rows are scorer, (individuals,) bodyparts and coords. Then comes a row for each frame.
+"""
+
+from __future__ import annotations
+
+import json
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from itertools import product
+from pathlib import Path
+from typing import IO, Any
+
+from convolva.data.records import counted
+from convolva.data.sources import Frame, ImageSource, Video
+from convolva.errors import InputError
+from convolva.host.console import note
+from convolva.model.inputs import Listed
+from convolva.model.outputs import mirrored_paths, require_writable
+from convolva.model.tables import SCORER, Writer, refuse_to_replace, rows_of
+from convolva.tasks.decoder import Decoder, Result, plain
+from convolva.tasks.spatial.points import point_columns
+
+MOST_INDIVIDUALS = 100  # that get columns
+
+_IMAGES = f"imagesDLC_{SCORER}.csv"
+
+
+@contextmanager
+def deeplabcut_tables(folder: Path, inputs: Sequence[Listed], decoder: Decoder[Any]) -> Iterator[Writer]:
+    """One for each video, and one for all the images. Rows wait on disk until it is known who gets columns."""
+    if not decoder.keypoints:
+        raise InputError(f"--format deeplabcut needs keypoints, and the task {decoder.config.task} has none.")
+    videos = [one for one in inputs if isinstance(one, Video)]
+    paths = mirrored_paths(folder, videos, lambda file, _: f"{file.stem}DLC_{SCORER}.csv") if videos else {}
+    for path in (*paths.values(), folder / _IMAGES):
+        refuse_to_replace(path, "--labels")
+    require_writable(folder)
+    tables: dict[Video | None, _Table] = {}
+
+    def write(result: Result, source: ImageSource) -> None:
+        video = source.video if isinstance(source, Frame) else None
+        if video and result.time is None:
+            return
+        if video not in tables:
+            for finished in list(filter(None, tables)):
+                tables.pop(finished).save()
+            tables[video] = _Table(paths[video.file, None] if video else folder / _IMAGES, decoder)
+        tables[video].add(result)
+
+    try:
+        yield write
+    finally:
+        for table in tables.values():
+            table.save()
+
+
+class _Table:
+    def __init__(self, path: Path, decoder: Decoder[Any]) -> None:
+        self._path, self._decoder, self._columns = path, decoder, point_columns(decoder.keypoints)
+        self._spool: IO[str] = tempfile.TemporaryFile("w+")  # noqa: SIM115 (`save` closes it)
+        self._frames: dict[str, int] = {}  # in which each individual is
+
+    def add(self, result: Result) -> None:
+        """An individual is an id, or in an image a place among its objects."""
+        rows = (row for row in result.rows() if not row.keys().isdisjoint(self._columns))
+        found = {str(row.get("id", place)): plain(list(map(row.get, self._columns))) for place, row in enumerate(rows, 1)}
+        self._frames |= {key: self._frames.get(key, 0) + 1 for key in found}
+        name = result.image if result.page is None else f"{result.image}, page {result.page}"
+        print(json.dumps([name if result.frame is None else result.frame, found]), file=self._spool)
+
+    def save(self) -> None:
+        """A frame that was skipped has an empty row, since the tools tell the time by counting rows."""
+        kept = sorted(sorted(self._frames, key=lambda key: -self._frames[key])[:MOST_INDIVIDUALS], key=int) or ["1"]
+        if spare := len(self._frames) > len(kept) and len(self._frames) - len(kept):
+            note(f"{self._path} lacks the {counted(spare, 'briefest individual')}. --csv has a row for each.")
+        columns = list(product((f"individual{key}" for key in kept), self._decoder.keypoints, ("x", "y", "likelihood")))
+        headers = zip(("individuals", "bodyparts", "coords"), *columns, strict=True)
+        with self._spool, rows_of(self._path, "--labels", ["scorer", *[SCORER] * len(columns)]) as add:
+            for header in list(headers)[not self._decoder.has_objects :]:
+                add(header)
+            self._spool.seek(0)
+            following, nobody = 0, [None] * len(self._columns)
+            for index, found in map(json.loads, self._spool):
+                if isinstance(index, int):
+                    for skipped in range(following, index):
+                        add([skipped, *[None] * len(columns)])
+                    following = index + 1
+                add([index, *(cell for key in kept for cell in found.get(key, nobody))])
