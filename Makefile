@@ -37,5 +37,5 @@ $(BIN)/pip:
 	touch $@
 
 .venv/installed-test: pyproject.toml | $(BIN)/pip
-	$(BIN)/pip install --quiet --editable '.[test,heic]'
+	$(BIN)/pip install --quiet --editable '.[test,heic,video,sleap]'
 	touch $@ .venv/installed

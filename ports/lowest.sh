@@ -8,7 +8,7 @@ install_dependencies() {
     # Not uv's `--resolution lowest-direct`, which passes in silence over a bound that cannot be installed.
     grep -oE '"[A-Za-z0-9-]+>=[^"]+"' "$project/pyproject.toml" | tr -d '"' | sed 's/>=/==/' >"$work/bounds.txt"
     install_wheels "$work/lib/python3.11/site-packages" --python "$work" --exact --constraints "$work/bounds.txt" \
-        "${project}[test,heic]"
+        "${project}[test,heic,video,sleap]"
 }
 
 once install_dependencies "$project/pyproject.toml"

@@ -135,7 +135,7 @@ class Warp:
 
     def instances(self, instances: Instances, mirror: Sequence[int] = ()) -> Instances:
         """Move boxes and keypoints as the pixels move. An object that leaves the image becomes a spare row."""
-        whole, boxes = self._unclipped(instances.boxes), self.boxes(instances.boxes)
+        whole, boxes = self.whole_boxes(instances.boxes), self.boxes(instances.boxes)
         in_view = np.where(np.isnan(whole[..., 0]), 1, np.nan_to_num(_sides(boxes).prod(-1) / _sides(whole).prod(-1)))
         present = (instances.classes != SPARE) & (in_view > 0)
         return replace(
@@ -146,26 +146,29 @@ class Warp:
             points=self.points(instances.points, mirror),
         )
 
-    def points(self, points: np.ndarray, mirror: Sequence[int] = ()) -> np.ndarray:
+    def points(self, points: np.ndarray, mirror: Sequence[int] = (), anywhere: bool = False) -> np.ndarray:
         """Move keypoints, n x k x 2 or n x m x k x 2. Further columns, such as visibility, stay with their point.
 
-        In a mirrored image, keypoint i takes the place of keypoint `mirror[i]`. One that is pushed off becomes NaN.
+        In a mirrored image, keypoint i takes the place of keypoint `mirror[i]`. One that is pushed off becomes NaN,
+        unless they may be `anywhere`.
         """
         moved, each_image = np.array(points, np.float32), (-1,) + (1,) * (points.ndim - 3)
         moved[..., :2] = _move(self.matrices.reshape(*each_image, 2, 3), points[..., :2])
-        moved[((moved[..., :2] < 0) | (moved[..., :2] > self.out_size[::-1])).any(-1)] = np.nan
+        if not anywhere:
+            moved[((moved[..., :2] < 0) | (moved[..., :2] > self.out_size[::-1])).any(-1)] = np.nan
         if not len(mirror):
             return moved
         return np.where(self.mirrored.reshape(*each_image, 1, 1), moved[..., list(mirror), :], moved)
 
     def boxes(self, boxes: np.ndarray) -> np.ndarray:
         """Move n x m x 4 boxes and clip them. One that is cut to less than a pixel becomes NaN."""
-        whole = self._unclipped(boxes)
+        whole = self.whole_boxes(boxes)
         clipped = whole.clip(0, self.out_size[::-1] * 2)
         clipped[~(_sides(clipped) >= np.minimum(_sides(whole), 1)).all(-1)] = np.nan
         return clipped.astype(np.float32)
 
-    def _unclipped(self, boxes: np.ndarray) -> np.ndarray:
+    def whole_boxes(self, boxes: np.ndarray) -> np.ndarray:
+        """Likewise, without clipping."""
         # The box around the ellipse that fills a box: objects seldom reach their corners, and the box around those
         # would grow by up to 41% as the image turns. Without a turn the two are the same.
         centres = _move(self.matrices, (boxes[..., :2] + boxes[..., 2:]) / 2)

@@ -46,7 +46,9 @@ def check_duplicates(samples: Sequence[Sample], duplicates: np.ndarray) -> Itera
 def check_classes(dataset: Dataset, training: Sequence[Sample]) -> Iterator[Finding]:
     """Classes that are rare, that training never sees, or that are one name typed two ways."""
     counts = class_counts(dataset, training)
-    noun = "training " + {"boxes": "box", "points": "point", "masks": "object"}.get(dataset.kind, "image")
+    noun = "training " + {"boxes": "box", "points": "point", "poses": "object", "masks": "object"}.get(
+        dataset.kind, "image"
+    )
     if dataset.kind == "pixels":
         del counts[dataset.names[0]]
     if unseen := [name for name, count in counts.items() if not count]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -44,6 +44,13 @@ class Instances:
                 points[rows] = keypoint_table(instances, keypoints)
                 points[image, ..., :2] = placement.to_network(points[image, ..., :2])
         return cls(labels, ignore, boxes, points)
+
+
+def without_spare_rows(arrays: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+    """Arrays (images, instances, ...) with `classes` among them. A crop holds few of its image's objects."""
+    spare = arrays["classes"] == SPARE
+    rows = np.arange(len(spare))[:, None], np.argsort(spare, 1, kind="stable")[:, : max((~spare).sum(1).max(), 1)]
+    return {name: array[rows] for name, array in arrays.items()}
 
 
 def box_table(instances: Sequence[Instance]) -> np.ndarray:

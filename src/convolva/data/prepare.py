@@ -20,6 +20,7 @@ from convolva.data.similarity import find_similar
 from convolva.data.splits import Relations, Splits, assign_splits, find_flattering, find_leaks, given_sides
 from convolva.data.statistics import statistics_of
 from convolva.data.store import Advance, Store, decode
+from convolva.data.stretches import stretches
 from convolva.data.uniform_classes import without_uniform_classes
 from convolva.errors import InputError
 
@@ -124,7 +125,7 @@ def prepare_scoring(
         raise InputError(
             f"{dataset.source}: every {chosen} image is a duplicate of one used in training; none can be scored"
         )
-    own, relations = duplicates[: len(store)], Relations(duplicates, duplicates, similar)
+    own, relations = duplicates[: len(store)], Relations(duplicates, stretches(both.samples, duplicates), similar)
     findings = *dataset.findings, *store.findings, *leaks, *check_duplicates(store.samples, own)
     return Scoring(store, indices, flattering, chosen, findings, relations)
 

@@ -13,10 +13,13 @@ import numpy as np
 from convolva.data.regions import Region
 
 Split = Literal["train", "val", "test"]
-LabelKind = Literal["labels", "boxes", "points", "pixels", "masks"]  # the last two: of each pixel, and of each object
+# `points` are one set for an image, and `poses` one for each object. So are `pixels` and `masks`.
+LabelKind = Literal["labels", "boxes", "points", "poses", "pixels", "masks"]
 Encoding = Literal["grey", "palette", "colour"]  # of a mask's values. A colour is the number 0xRRGGBB.
 
 OUTLINED: tuple[LabelKind, ...] = ("pixels", "masks")
+POINTED: tuple[LabelKind, ...] = ("points", "poses")
+ANIMAL = "animal"  # the class of a pose, in the tools that have none
 BACKGROUND = "background"  # the first of the names of pixels, unless the user calls it otherwise
 VOID = ""  # the class of an ignored region that may be of any class
 
@@ -119,6 +122,13 @@ def largest(instances: Iterable[Instance]) -> Instance | None:
     return max(instances, key=lambda instance: instance.box.area if instance.box else 0, default=None)
 
 
+class Moment(NamedTuple):
+    """Where in a video an image is from."""
+
+    video: str
+    frame: int
+
+
 @dataclass(frozen=True, slots=True, eq=False)
 class Sample:
     """One image with its labels."""
@@ -129,6 +139,7 @@ class Sample:
     instances: tuple[Instance, ...] = ()
     split: Split | None = None
     columns: Mapping[str, str] = field(default_factory=dict)  # a table's other cells, to group by
+    moment: Moment | None = None  # where its labels say
 
     @property
     def boxed(self) -> tuple[Instance, ...]:
@@ -147,7 +158,7 @@ class Sample:
 
     def describe(self) -> str:
         """Its labels in short: `cat`, `2 cat, 1 dog` or `4 points`."""
-        if self.labels or self.subject.points:
+        if self.labels or (self.subject.points and len(self.objects) < 2):
             return ", ".join(self.labels) or counted(len(self.subject.points), "point")
         return ", ".join(f"{count} {name}" for name, count in sorted(Counter(self.classes).items())) or "nothing"
 
@@ -217,6 +228,7 @@ class Dataset:
     findings: tuple[Finding, ...] = ()
     files: Inventory = Inventory()
     legend: Legend | None = None  # where its labels are mask images
+    keypoints: tuple[str, ...] = ()  # of poses, whose `names` are classes
 
     @property
     def doubts(self) -> list[str]:

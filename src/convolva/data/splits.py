@@ -12,6 +12,7 @@ import numpy as np
 from convolva.data.duplicates import joined, members_of
 from convolva.data.records import Dataset, Finding, Sample, Split, counted
 from convolva.data.stratify import draw_validation
+from convolva.data.stretches import stretches
 from convolva.errors import InputError
 
 VALIDATION_FRACTION = 0.2
@@ -26,7 +27,7 @@ class Relations:
     """What a split must not part. The first two are equal for related samples."""
 
     duplicates: np.ndarray
-    together: np.ndarray  # the duplicates, and the groups
+    together: np.ndarray  # the duplicates, and the groups or the stretches of a video
     similar: np.ndarray  # pairs, the most similar first
 
     def groups(self) -> np.ndarray:
@@ -64,7 +65,8 @@ def with_validation(dataset: Dataset, other: Dataset) -> Dataset:
 
     Validation images that `dataset` had join its training images.
     """
-    if other.kind != dataset.kind or (dataset.kind == "points" and set(other.names) != set(dataset.names)):
+    ours, theirs = (set(one.names if one.kind == "points" else one.keypoints) for one in (dataset, other))
+    if other.kind != dataset.kind or ours != theirs:
         raise InputError(
             f"{other.source}: its {other.kind} do not match the {dataset.kind} of {dataset.source}; "
             "--val needs the same kind of labels, and the same keypoints"
@@ -91,13 +93,14 @@ def assign_splits(
     """Honour the given splits, less what leaks across them, and draw a validation split if none is left.
 
     `duplicates` is equal for duplicates of one image, and `similar` lists pairs, the most similar first. `group` is a
-    column, or a regular expression on the file name. Splits that are `settled` (`Splits.to_text`) overrule all that.
-    Only `unedited` duplicates leave a score: what looks like an edit may be another shot of an identical part.
+    column, or a regular expression on the file name, and without one the frames of a video stay in stretches. Splits
+    that are `settled` (`Splits.to_text`) overrule all that. Only `unedited` duplicates leave a score: what looks like
+    an edit may be another shot of an identical part.
     """
     if val is not None and not 0 <= val < 1:
         raise InputError(f"--val {val:g}: the validation fraction must be at least 0 and under 1, such as 0.2")
     left_out, findings = find_leaks(samples, duplicates if unedited is None else unedited)
-    together = duplicates
+    together = duplicates if as_in_format_1 else stretches(samples, duplicates)
     if group:
         groups, unmatched = _groups(samples, group)
         shared, group_leaks = find_leaks(samples, groups, f"of one group ({group})")

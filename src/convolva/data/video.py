@@ -79,7 +79,7 @@ def length_of(video: Video) -> int:
 
 
 def frames_of(video: Video, every: int = 1) -> Iterator[Frame]:
-    """In the order in which they are shown. Where the file is damaged, there is a frame that says so when it is read."""
+    """In the order in which they are shown. Where the file is damaged, a frame says so when it is read."""
     try:
         with open_video(video.file) as (container, stream):
             number, origin, time = -1, None, None
@@ -141,7 +141,7 @@ def _pictures(container: InputContainer, stream: VideoStream) -> Iterator[VideoF
         for packet in container.demux():
             if packet.size and (stamp := packet.dts if packet.pts is None else packet.pts) is not None:
                 reached = max(reached, float((stamp + (packet.duration or 0)) * packet.time_base))
-            if packet.size and packet.stream.index == stream.index:
+            if packet.size and packet.stream_index == stream.index:
                 whole = not packet.is_corrupt
                 # Half of a packet would be decoded, with the rest of its picture made up.
                 if whole or container.format.name == "mpegts":

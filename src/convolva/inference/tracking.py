@@ -30,6 +30,7 @@ _FLICKER = 2  # frames in a row that it may be missed in meanwhile
 _LONG_INTERVAL = 0.5  # seconds between frames, from which one sighting has to do
 _LEAP = 4  # sizes from a lost object, within which one that appears from nowhere is that one
 _EDGE = 0.1  # of its size from the image's edge, within which an object may be coming or going
+_OUTLINE = 32  # points at most, by which shapes are compared
 _COVERED = 0.3  # of a box, from which another is on top of it
 # As negative logarithms of likelihoods: a new object; another class; a lost object that turns up at the edge; and a
 # shape that is off by its own size.
@@ -72,14 +73,17 @@ class _Sightings:
         boxes = np.array([one.box for one in objects], float)
         centres, sizes = (boxes[:, :2] + boxes[:, 2:]) @ (0.5, 0.5j), (boxes[:, 2:] - boxes[:, :2]).max(1).clip(4)
         clearance = np.minimum(boxes[:, :2], (frame.width, frame.height) - boxes[:, 2:]).min(1)
-        shapes = np.array([one.outline() for one in objects]) @ (1, 1j) - centres[:, None]
+        shapes = np.full((len(objects), _OUTLINE), np.nan, complex)
+        for row, one in enumerate(objects):
+            outline = np.array(one.outline()[:_OUTLINE]) @ (1, 1j)
+            shapes[row, : len(outline)] = outline - centres[row]
         return cls(objects, centres, sizes, shapes, boxes, clearance < _EDGE * sizes)
 
 
 def tracked(answers: Iterable[Answer]) -> Iterator[Answer]:
     """With an id for each object of a video, from 1 in each. Objects that only flicker are taken out."""
     for video, some in groupby(answers, lambda answer: isinstance(answer[1], Frame) and answer[1].video):
-        yield from Tracker().follow(some) if video else some
+        yield from (Tracker().follow if video else iter)(some)
 
 
 class Tracker:

@@ -66,7 +66,9 @@ class _Table:
     def add(self, result: Result) -> None:
         """An individual is an id, or in an image a place among its objects."""
         rows = (row for row in result.rows() if not row.keys().isdisjoint(self._columns))
-        found = {str(row.get("id", place)): plain(list(map(row.get, self._columns))) for place, row in enumerate(rows, 1)}
+        found = {
+            str(row.get("id", place)): plain(list(map(row.get, self._columns))) for place, row in enumerate(rows, 1)
+        }
         self._frames |= {key: self._frames.get(key, 0) + 1 for key in found}
         name = result.image if result.page is None else f"{result.image}, page {result.page}"
         print(json.dumps([name if result.frame is None else result.frame, found]), file=self._spool)

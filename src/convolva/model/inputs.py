@@ -22,11 +22,11 @@ Listed = str | Page | Video  # what is known of a file before any of it is decod
 def inputs_at(path: str | os.PathLike[str]) -> Iterator[tuple[str, Listed]]:
     """The images, pages or videos below a folder, or else in the file, each with its file's path as it was typed."""
     is_folder = os.path.isdir(path)  # noqa: PTH112 (Path takes "", a shell's unset variable, for the current folder)
-    for file in map(os.fspath, _files_below(Path(path)) if is_folder else [path]):
+    for file in map(str, _files_below(Path(path))) if is_folder else [os.fspath(path)]:
         yield from ((file, one) for one in ([Video(file)] if is_video(Path(file)) else _with_pages(file)))
 
 
-def _files_below(folder: Path) -> Sequence[os.PathLike[str]]:
+def _files_below(folder: Path) -> Sequence[Path]:
     """Its videos only if it has no images: a phone leaves a short one beside each photo."""
     files = list(Walk(folder))
     images, videos = list(filter(is_image, files)), list(filter(is_video, files))

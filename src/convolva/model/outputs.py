@@ -18,9 +18,8 @@ from convolva.host.atomic import in_use, make_writable_folder
 from convolva.host.console import note
 from convolva.host.threads import in_threads
 from convolva.model.inputs import Listed
-from convolva.tasks.decoder import Failure
 from convolva.tasks.config import Config
-from convolva.tasks.decoder import Answer, Result
+from convolva.tasks.decoder import Answer, Failure, Result
 from convolva.tasks.dense.decoder import Masked
 
 Key = tuple[str, int | None]  # a result's image and page

@@ -13,8 +13,7 @@ from convolva.data.sources import ImageSource
 from convolva.errors import InputError
 from convolva.host.atomic import free_name, in_use
 from convolva.host.console import note
-from convolva.tasks.decoder import Failure
-from convolva.tasks.decoder import Decoder, Result, plain
+from convolva.tasks.decoder import Decoder, Failure, Result, plain
 from convolva.tasks.dense.decoder import Masked
 from convolva.tasks.dense.measurements import PixelSize
 
@@ -95,7 +94,7 @@ def _new_table(path: Path, flag: str) -> TextIO:
 
 
 def refuse_to_replace(path: Path, flag: str) -> None:
-    """Unless it is ours, or empty. A slip must not replace the user's labels, or the first image of `--csv photos/*`."""
+    """Unless it is ours, or empty. A slip must not replace labels, or the first image of `--csv photos/*`."""
     if path.is_file() and path.stat().st_size:
         with path.open(encoding="utf-8-sig", errors="replace") as file:
             header = file.readline(1 << 20).rstrip()

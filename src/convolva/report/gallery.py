@@ -76,7 +76,7 @@ class Gallery:
         sample = self._samples[row]
         if sample.labels and not answer.startswith(f"{sample.labels[0]} "):
             return f"{answer} (labelled {', '.join(sample.labels)})"
-        if sample.boxed and not sample.subject.points:
+        if sample.boxed and (self._scored.batches[0].decoder.has_objects or not sample.subject.points):
             return f"{answer} (labelled {sample.describe()})"
         return "" if sample.subject.points and len(answer) > 60 else answer
 

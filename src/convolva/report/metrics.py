@@ -37,6 +37,8 @@ _METRICS = {
     "class_accuracy": Metric("class accuracy", "Objects that it finds and names rightly.", _PERCENT),
     "mAP50-95": Metric("mAP50-95", "Average precision, over IoU thresholds from 0.5 to 0.95."),
     "mAP50": Metric("mAP50", "Average precision, at an IoU of 0.5."),
+    "OKS_mAP": Metric("OKS mAP", "Average precision, over keypoint similarities (OKS) from 0.5 to 0.95."),
+    "OKS_mAP50": Metric("OKS mAP50", "Average precision, at a keypoint similarity of 0.5."),
     "threat_score": Metric(
         "threat score", "Objects found rightly, over those and the missed and the false, at IoU 0.5."
     ),

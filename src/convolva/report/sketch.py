@@ -55,7 +55,9 @@ class Sketch:
     def caption(self, text: str) -> None:
         """A page has room for it under the image."""
 
-    def box(self, box: Sequence[float], label: str, score: float, named: bool = True, number: int | None = None) -> None:
+    def box(
+        self, box: Sequence[float], label: str, score: float, named: bool = True, number: int | None = None
+    ) -> None:
         self.boxes.append(Mark(label, score, box, css(self.palette[label])))
 
     def outline(self, region: Region, label: str, filled: bool = False, number: int | None = None) -> None:
@@ -89,7 +91,9 @@ class Sketch:
         """Each with the nearest dot of its name. Points without a box are of the image's one subject."""
         if not (self.dots and self.labels):
             return []
-        points = [point for one in (self.labels.instances if self.boxes else [self.labels.subject]) for point in one.points]
+        points = [
+            point for one in (self.labels.instances if self.boxes else [self.labels.subject]) for point in one.points
+        ]
         namesakes = ([dot for dot in self.dots if dot.name == point.name] for point in points)
         return [
             (point, min(dots, key=lambda dot: math.dist(dot.place, (point.x, point.y)), default=None))

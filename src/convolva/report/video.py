@@ -1,4 +1,4 @@
-"""The page on videos: trajectories, counts over time, and the least certain frames. Its size does not grow with them."""
+"""The page on videos: trajectories, counts over time, and the least certain frames, in bounded memory."""
 
 from __future__ import annotations
 
@@ -141,7 +141,9 @@ class _Summary:
     def _chart(self) -> charts.Chart:
         sums = np.array(self._counts.values)
         times, counts = sums[:, 1] / sums[:, 0], sums[:, 2:] / sums[:, :1]
-        commonest = sorted(np.argsort(-counts.sum(0), kind="stable")[: min(charts.MOST_LINES, counts.any(0).sum()) or 1])
+        commonest = sorted(
+            np.argsort(-counts.sum(0), kind="stable")[: min(charts.MOST_LINES, counts.any(0).sum()) or 1]
+        )
         lines = {self._names[place]: np.stack([times, counts[:, place]], 1) for place in commonest}
         note = "What --counts has for each frame." if sums[0, 0] == 1 else f"Means of {sums[0, 0]:,.0f} frames each."
         return charts.Chart.of("counts over time", note, ("seconds", "count"), lines, spanning=[(0, 0)])

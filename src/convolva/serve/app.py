@@ -13,13 +13,12 @@ from fastapi.responses import HTMLResponse
 from starlette.exceptions import HTTPException
 from starlette.middleware.trustedhost import TrustedHostMiddleware
 
-from convolva.tasks.decoder import Failure
 from convolva.model.predictor import Model
 from convolva.serve.lanes import Lanes
 from convolva.serve.limits import Admission, Limits, OneFileRoute
 from convolva.serve.page import Page
 from convolva.serve.uploads import body_of
-from convolva.tasks.decoder import Result
+from convolva.tasks.decoder import Failure, Result
 from convolva.tasks.thresholds import Threshold
 
 _HOW = "send an image's file in the multipart field `image`: curl -F image=@photo.jpg"
@@ -103,7 +102,11 @@ def _responses(result: type[Result]) -> dict[int | str, dict[str, Any]]:
     }
     # Its fields alone: a subclass would also have what only the constructor takes, which has no schema.
     hints = get_type_hints(result)
-    keys = [(one.name, hints[one.name], field(default=one.default)) for one in fields(result) if one.name not in ("frame", "time")]
+    keys = [
+        (one.name, hints[one.name], field(default=one.default))
+        for one in fields(result)
+        if one.name not in ("frame", "time")
+    ]
     pages = "pages", list[dict[str, Any]] | None, field(default=None)
     answer = make_dataclass(result.__name__, [*keys, pages], namespace={"__doc__": result.__doc__}, kw_only=True)
     return {200: {"model": answer}, **{code: {"model": Refusal, "description": why} for code, why in refusals.items()}}

@@ -13,12 +13,11 @@ from fastapi import UploadFile
 
 from convolva.host.threads import thread_count
 from convolva.inference.batches import batch_size
-from convolva.tasks.decoder import Failure
 from convolva.model.predictor import Model
 from convolva.serve.batching import Batcher
 from convolva.serve.limits import Limits
 from convolva.serve.uploads import answer_uploads
-from convolva.tasks.decoder import Result
+from convolva.tasks.decoder import Failure, Result
 from convolva.tasks.thresholds import Threshold
 
 LARGEST_BATCH = 8  # each size has a program of its own, and larger ones gain little

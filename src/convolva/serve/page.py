@@ -9,13 +9,12 @@ from functools import partial
 from typing import IO, Any
 
 from convolva.data.sources import Header
-from convolva.tasks.decoder import Failure
 from convolva.model.predictor import Model
 from convolva.report.markup import render
 from convolva.report.sketch import Sketch, data_uri
 from convolva.serve.memory import SHOWN
 from convolva.serve.uploads import body_of
-from convolva.tasks.decoder import Result
+from convolva.tasks.decoder import Failure, Result
 from convolva.tasks.drawing import Palette
 from convolva.tasks.thresholds import Threshold
 

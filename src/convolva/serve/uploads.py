@@ -8,11 +8,10 @@ from typing import Any
 
 from convolva.data.resize import Resize
 from convolva.data.sources import Header, ImageSource, UnreadableImage, open_image, pages_of
-from convolva.tasks.decoder import Failure
 from convolva.model.predictor import Model
 from convolva.serve.limits import Limits
 from convolva.serve.memory import bytes_to_answer
-from convolva.tasks.decoder import Result
+from convolva.tasks.decoder import Failure, Result
 from convolva.tasks.thresholds import Threshold
 
 

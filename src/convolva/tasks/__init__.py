@@ -60,12 +60,13 @@ TASKS = {
         Task("detect", "object detection", "boxes"),
         Task("localize", "object localization", "boxes"),
         Task("landmarks", "keypoint detection", "points"),
+        Task("pose", "pose estimation of several instances", "poses"),
         Task("semantic", "semantic segmentation", "pixels"),
         Task("segment", "instance segmentation", "masks"),
     )
 }
 ON_DOUBTS = "If the folders really are the classes, train with --task classify."
-_WORDS = dict.fromkeys(("pixels", "masks"), "masks or polygons")
+_WORDS = dict.fromkeys(("pixels", "masks"), "masks or polygons") | {"poses": "keypoints"}
 TASK_HELP = ", ".join(f"{task.name} ({task.title})" for task in TASKS.values()) + "."
 
 

@@ -28,7 +28,9 @@ class Marker(Protocol):
 
     def caption(self, text: str) -> None: ...
 
-    def box(self, box: Sequence[float], label: str, score: float, named: bool = True, number: int | None = None) -> None:
+    def box(
+        self, box: Sequence[float], label: str, score: float, named: bool = True, number: int | None = None
+    ) -> None:
         """`number` is the id of an object that is tracked, which then decides its colour."""
 
     def outline(self, region: Region, label: str, filled: bool = False, number: int | None = None) -> None:
@@ -71,7 +73,9 @@ class Pen:
     def caption(self, text: str) -> None:
         self._tag(text, 0, 0, (255, 255, 255))
 
-    def box(self, box: Sequence[float], label: str, score: float, named: bool = True, number: int | None = None) -> None:
+    def box(
+        self, box: Sequence[float], label: str, score: float, named: bool = True, number: int | None = None
+    ) -> None:
         colour = id_colour(number) if number else self._palette[label]
         thin = _line_around(min(box[2] - box[0], box[3] - box[1]), self._line)
         self._canvas.rectangle(tuple(box), outline=colour, width=self._line if named else thin)

@@ -16,7 +16,7 @@ from convolva.data.checks import show_findings
 from convolva.data.first_release import for_training
 from convolva.data.formats import read_dataset
 from convolva.data.prepare import Prepared, prepare
-from convolva.data.records import OUTLINED, Dataset, Finding, counted, some_of
+from convolva.data.records import OUTLINED, Dataset, Finding, LabelKind, counted, some_of
 from convolva.data.splits import with_validation
 from convolva.data.statistics import DatasetStatistics, statistics_of
 from convolva.data.store import Store
@@ -72,7 +72,7 @@ def set_up(data: Path, run: TrainingRun) -> Setup:
     if run.show:
         show_findings(images.findings)
 
-    fingerprint = f"{_digest(config.names, images, dataset.kind in OUTLINED)} {run.group.size}"
+    fingerprint = f"{_digest(config.names, images, dataset.kind)} {run.group.size}"
     if run.start.progress and run.start.fingerprint != fingerprint:
         raise InputError(
             f"{run.out} was begun with other images, labels or processes, so it cannot be resumed with "
@@ -190,14 +190,15 @@ def _names(dataset: Dataset) -> str:
     return f": {shown}" + (f" and {len(dataset.names) - 12:,} more" if len(dataset.names) > 12 else "")
 
 
-def _digest(names: tuple[str, ...], images: Prepared, outlines: bool) -> str:
+def _digest(names: tuple[str, ...], images: Prepared, kind: LabelKind) -> str:
     """Changes with the labels, the splits or the images' sizes; not with where the files lie. Checkpoints store it."""
     digest = hashlib.sha256(json.dumps(names).encode())
     for split in (images.train, images.val):
         digest.update(split.astype(np.int64).tobytes())
     for sample, placement in zip(images.store.samples, images.store.placements, strict=True):
         boxes = [(one.label, *one.box) for one in sample.instances if one.box]
-        points = [(point.name, point.x, point.y) for point in sample.subject.points]
+        posed = sample.instances if kind == "poses" else [sample.subject]
+        points = [(point.name, point.x, point.y) for one in posed for point in one.points]
         digest.update(json.dumps([sample.labels, boxes, points, placement.width, placement.height]).encode())
-        digest.update(b"".join(one.mask.to_bytes() for one in sample.instances if outlines and one.mask))
+        digest.update(b"".join(one.mask.to_bytes() for one in sample.instances if kind in OUTLINED and one.mask))
     return digest.hexdigest()

@@ -12,6 +12,7 @@ from convolva.data.formats.catalogue import FORMATS, Format
 from convolva.data.formats.choosing import choose
 from convolva.data.formats.tree import Tree, Wanted
 from convolva.data.outlines import as_wanted, ignoring
+from convolva.data.poses import as_poses
 from convolva.data.records import Dataset, Finding, LabelKind, Legend
 from convolva.errors import InputError
 
@@ -35,7 +36,7 @@ def read_dataset(
     for form in FORMATS:
         try:
             if files := form.find(tree):
-                datasets[form] = as_wanted(form.read(tree, files), kind)
+                datasets[form] = as_poses(as_wanted(form.read(tree, files), kind), kind)
         except InputError as error:
             failures[form] = error
     chosen = choose(tree, datasets, failures)

@@ -123,5 +123,5 @@ def _unrecognised(tree: Tree) -> InputError:
     return InputError(
         f"{tree.source}: {cause}. Give a folder with a folder of images for each class, "
         "images with their masks, or labels as CSV (with a header row), Pascal VOC, COCO, YOLO, "
-        "LabelMe, CVAT, Label Studio, VIA, DeepLabCut or IDX"
+        "LabelMe, CVAT, Label Studio, VIA, DeepLabCut, SLEAP or IDX"
     )

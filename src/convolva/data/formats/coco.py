@@ -12,7 +12,7 @@ from convolva.data.formats import shapes
 from convolva.data.formats.collector import Collector
 from convolva.data.formats.reading import clean, json_keys, read_json, valid
 from convolva.data.formats.tree import Tree
-from convolva.data.records import Box, Dataset, Instance, Keypoint, Mask, some_of
+from convolva.data.records import POINTED, Box, Dataset, Instance, Keypoint, Mask, Moment, some_of
 from convolva.data.regions import Region
 from convolva.data.sources import MAX_PIXELS
 from convolva.errors import InputError
@@ -28,7 +28,7 @@ Json = dict[str, Any]
 def find(tree: Tree) -> list[Path]:
     """The official download has keypoints beside the instances, for the same images."""
     files = tree.json_files(lambda keys: keys & {"images", "annotations", "categories"} and keys & _FIELDS)
-    preferred = [file for file in files if _has_keypoints(tree, file)] if tree.wanted.kind == "points" else []
+    preferred = [file for file in files if _has_keypoints(tree, file)] if tree.wanted.kind in POINTED else []
     for some in (preferred, [file for file in files if file.name.startswith("instances")], files):
         if found := [file for file in some if tree.parsed(_parse, file)]:
             return tree.without_repeats(found)
@@ -80,8 +80,14 @@ def _read_file(collector: Collector, file: Path, document: Json, keypoints: dict
     for key, entry in images.items():
         if image := collector.locate(str(entry["file_name"]), file, split):
             size = float(entry.get("width") or 0), float(entry.get("height") or 0)
-            collector.add_located(image, split, instances[key], size)
+            collector.add_located(image, split, instances[key], size, moment=_moment(file, entry))
             collector.tally(_BRUSHED, "mask", image, brushed[key])
+
+
+def _moment(file: Path, image: Json) -> Moment | None:
+    """As the video extensions of COCO have it."""
+    frame = image.get("frame_id", image.get("frame_index"))
+    return Moment(f"{file} {image['video_id']}", frame) if "video_id" in image and isinstance(frame, int) else None
 
 
 def _by_id(file: Path, entries: list[Json], what: str) -> dict[str, Json]:

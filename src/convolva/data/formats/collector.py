@@ -22,6 +22,7 @@ from convolva.data.records import (
     Instance,
     Inventory,
     LabelKind,
+    Moment,
     Sample,
     Split,
     counted,
@@ -84,8 +85,14 @@ class Collector:
         instances: Sequence[Instance],
         size: tuple[float, float] | Literal["fractions"] | None = None,
         columns: Mapping[str, str] | None = None,
+        moment: Moment | None = None,
+        name: str = "",
     ) -> None:
-        """Add an image with its instances. `size` is the width and height that were stored with them."""
+        """Add an image with its instances. `size` is the width and height that were stored with them.
+
+        It has a `name` if its file is only a copy of a frame.
+        """
+        name = name or str(image)
         subject = largest(one for one in instances if one.points)
         instances = [replace(one, secondary=True) if one.points and one is not subject else one for one in instances]
         try:
@@ -97,18 +104,18 @@ class Collector:
         if frame.remark:
             self.note("bad-size", f"{image}: {frame.remark}", image)
         outlines = self.tree.wanted.kind in OUTLINED or (self.painted and self.tree.wanted.kind != "boxes")
-        kept, remarks = frame.fit(instances, outlines)
+        kept, remarks = frame.fit(instances, outlines, every_pose=self.tree.wanted.kind in ("poses", None))
         for kind, remark in remarks:
-            self.note(kind, f"{image}: {remark}", image)
+            self.note(kind, f"{name}: {remark}", name)
         split = split or self.tree.split_of_folder(image)
-        sample = Sample(str(image), image, (), kept, split, columns or {})
+        sample = Sample(name, image, (), kept, split, columns or {}, moment)
         earlier = self._located.setdefault((image, split), sample)
         if earlier is sample:
             self.add(sample)
             self.tally(_OUTLINES, "shape", image, sum(bool(one.box and one.mask) for one in kept) * (not outlines))
             self.tally(_CROWDS, "box", image, sum(one.ignore and one.label != VOID for one in kept))
         elif set(earlier.instances) != set(sample.instances):
-            self.note("conflict", f"{image} is labelled twice, differently; the first labels are used", image)
+            self.note("conflict", f"{name} is labelled twice, differently; the first labels are used", name)
 
     def add_classes(self, samples: Sequence[Sample]) -> None:
         """Where some images have several labels, one may have none. Otherwise that one is unlabelled."""

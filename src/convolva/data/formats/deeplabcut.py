@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
@@ -13,12 +14,13 @@ from convolva.data.formats.point_csv import points_in
 from convolva.data.formats.reading import clean
 from convolva.data.formats.table import Row, Table, find_tables, tables
 from convolva.data.formats.tree import Tree, Wanted, path_parts
-from convolva.data.records import Dataset, Instance, Keypoint, some_of
+from convolva.data.records import ANIMAL, Dataset, Instance, Keypoint, Moment, some_of
 from convolva.errors import InputError
 
 NAME = "DeepLabCut"
 
 _SHARED = "single"  # the individual of the points that belong to no animal
+_FRAME = re.compile(r"img(\d{1,12})")
 
 
 def recognises(table: Table) -> bool:
@@ -36,11 +38,15 @@ def read(tree: Tree, files: list[Path]) -> Dataset:
     collector = Collector(tree, NAME, files)
     names: dict[str, None] = {}
     animals: dict[str, None] = {}
+    unowned: dict[str, None] = {}
     for table in tables(tree, files):
         headers = _headers(table)
         table = replace(table, start=table.lines.index(headers["coords"]) + 1)
         keypoints = _keypoints(table, headers, tree.wanted)
-        names |= dict.fromkeys(name for _, name in keypoints)
+        several = len({animal for animal, _ in keypoints} - {_SHARED}) > 1
+        posed = several and tree.wanted.kind in ("poses", None)  # and then a point has to be some animal's
+        names |= dict.fromkeys(name for animal, name in keypoints if animal != _SHARED or not posed)
+        unowned |= dict.fromkeys(name for animal, name in keypoints if animal == _SHARED and posed)
         numbers = table.numbers([column + axis for column in keypoints.values() for axis in (0, 1)])
         repeated = {header.cells for header in headers.values()}
         for row in table.rows:
@@ -52,11 +58,15 @@ def read(tree: Tree, files: list[Path]) -> Dataset:
             parts = path_parts("/".join(row.cells[: min(keypoints.values())]))
             if not parts:
                 raise table.error(row, "this row names no image; fill that cell in, or remove the row")
-            instances = _instances(table, row, list(keypoints), numbers(row))
+            instances, shared = _instances(table, row, list(keypoints), numbers(row))
+            if not posed:
+                instances[0] = replace(instances[0], points=(*instances[0].points, *shared))
             beside = parts[-2:-1] == [table.file.parent.name]
             if image := collector.locate(parts[-1] if beside else "/".join(parts), table.file):
                 split = tree.split_of(table.file) if not table.file.name.startswith("CollectedData") else None
-                collector.add_located(image, split, instances, columns={"video": image.parent.name})
+                frame = _FRAME.fullmatch(image.stem)
+                moment = Moment(str(image.parent), int(frame[1])) if frame else None
+                collector.add_located(image, split, instances, columns={"video": image.parent.name}, moment=moment)
         animals |= dict.fromkeys(animal for animal, _ in keypoints if animal != _SHARED)
     if len(animals) > 1:
         message = (
@@ -64,6 +74,9 @@ def read(tree: Tree, files: list[Path]) -> Dataset:
             "--task landmarks learns each one's points under its name"
         )
         collector.note("format", message)
+    if unowned:
+        message = f"{some_of(list(unowned))} belong to no animal, and are not learnt; --task landmarks learns them too"
+        collector.note("reduced", message)
     return collector.dataset("points", list(names))
 
 
@@ -90,14 +103,16 @@ def _keypoints(table: Table, headers: dict[str, Row], wanted: Wanted) -> dict[tu
     return keypoints
 
 
-def _instances(table: Table, row: Row, keys: Sequence[tuple[str, str]], values: Sequence[float]) -> list[Instance]:
-    """An instance for each animal that has points, the most spread out first. That one has the shared points too."""
+def _instances(
+    table: Table, row: Row, keys: Sequence[tuple[str, str]], values: Sequence[float]
+) -> tuple[list[Instance], list[Keypoint]]:
+    """An instance for each animal that has points, the most spread out first; and the points of no animal."""
     animals: dict[str, list[Keypoint]] = defaultdict(list)
     for index, (animal, name) in enumerate(keys):
         animals[animal] += points_in(table, row, [name], values[2 * index : 2 * index + 2])
     shared = animals.pop(_SHARED, [])
-    first, *others = sorted(filter(None, animals.values()), key=_spread, reverse=True) or [[]]
-    return [Instance(points=tuple(points)) for points in (first + shared, *others)]
+    poses = sorted(filter(None, animals.values()), key=_spread, reverse=True) or [[]]
+    return [Instance(ANIMAL, points=tuple(points)) for points in poses], shared
 
 
 def _spread(points: Sequence[Keypoint]) -> float:

@@ -11,7 +11,7 @@ from pathlib import Path
 from convolva.data.formats.collector import Collector, two_versions
 from convolva.data.formats.columns import IGNORE_COLUMNS, LABEL_COLUMNS, column_key, no_such_column, truth
 from convolva.data.formats.reading import clean, valid
-from convolva.data.records import OUTLINED, Box, Dataset, Instance, Keypoint, LabelKind, Mask, Sample, Split
+from convolva.data.records import OUTLINED, POINTED, Box, Dataset, Instance, Keypoint, LabelKind, Mask, Sample, Split
 from convolva.errors import InputError
 
 _WORDS = {"labels": "classes", "boxes": "boxes", "points": "keypoints"}
@@ -118,7 +118,7 @@ def _kind(images: Sequence[Drawn], wanted: LabelKind | None) -> LabelKind:
         "boxes": sum(bool(one.shapes) for one in images),
         "labels": sum(bool(one.tags) for one in images),
     }
-    wanted = "boxes" if wanted in OUTLINED else wanted
+    wanted = "boxes" if wanted in OUTLINED else "points" if wanted in POINTED else wanted
     if wanted and counts[wanted]:
         return wanted
     if counts["points"] and 2 * counts["points"] >= counts["boxes"]:

@@ -52,10 +52,13 @@ class Frame:
             raise ValueError(f"{mismatch}. Restore the image that was labelled, or label this one")
         return cls(header, remark=f"{mismatch}; they fit, and are used as they are")
 
-    def fit(self, instances: Sequence[Instance], outlines: bool = False) -> tuple[tuple[Instance, ...], Remarks]:
+    def fit(
+        self, instances: Sequence[Instance], outlines: bool = False, every_pose: bool = False
+    ) -> tuple[tuple[Instance, ...], Remarks]:
         """What can be used of the instances, in the upright image, and a remark on whatever was not as it should be.
 
-        Where their `outlines` are going to be used, two in one box may be two objects.
+        Where their `outlines` are going to be used, two in one box may be two objects. Unless `every_pose` is, only the
+        largest one's points get remarks.
         """
         kept, seen, remarks = list[Instance](), set(), Remarks()
         for one in instances:
@@ -66,7 +69,7 @@ class Frame:
             seen.add((one.label, box, one.ignore, drawn))
             if one.box and remark:
                 remarks.append(("bad-box", f"the {one.label} box [{', '.join(f'{x:g}' for x in one.box)}] {remark}"))
-            heard = Remarks() if one.secondary else remarks
+            heard = Remarks() if one.secondary and not every_pose else remarks
             points = tuple(filter(None, (self._fit_point(point, heard) for point in one.points)))
             repeated = one.secondary and any(points == other.points for other in kept)
             if box or (points and not repeated):

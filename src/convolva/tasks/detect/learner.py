@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 import torch
 
-from convolva.data.instances import SPARE, Instances
+from convolva.data.instances import Instances, without_spare_rows
 from convolva.data.resize import Tiling
 from convolva.tasks.choices import BACKBONE, SIZE, Choices, is_large
 from convolva.tasks.detect.augmentation import augmentation_for
@@ -151,12 +151,7 @@ class DetectLearner(SpatialLearner[DetectSettings]):
     def targets(self, samples: Sequence[Sample], placements: Sequence[Placement], warp: Warp) -> dict[str, np.ndarray]:
         moved = warp.instances(Instances.placed([sample.boxed for sample in samples], placements, self.config.names))
         arrays = {"boxes": np.nan_to_num(moved.boxes), "classes": moved.classes, "ignore": moved.ignore}
-        if not self.config.resize.tiled:
-            return arrays
-        # A crop holds few of its image's objects, and the loss takes time for every row.
-        spare = moved.classes == SPARE
-        rows = np.arange(len(spare))[:, None], np.argsort(spare, 1, kind="stable")[:, : max((~spare).sum(1).max(), 1)]
-        return {name: array[rows] for name, array in arrays.items()}
+        return without_spare_rows(arrays) if self.config.resize.tiled else arrays
 
     def loss(self, maps: Sequence[Tensor], targets: Mapping[str, Tensor]) -> Tensor:
         size = self.config.shape[1:]

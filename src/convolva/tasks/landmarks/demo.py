@@ -7,15 +7,13 @@ import numpy as np
 
 from convolva.tasks.recipe import Demo
 from convolva.tasks.spatial import shapes
-from convolva.tasks.spatial.shapes import SIDE, Canvas, demo, regular
-
-CORNERS = {"nose": 1.0, "right_wing": -0.7 + 0.6j, "notch": -0.25, "left_wing": -0.7 - 0.6j}  # y runs downwards
+from convolva.tasks.spatial.shapes import DART, SIDE, Canvas, dart, demo, regular
 
 
 def write(folder: Path) -> Demo:
     rng = np.random.default_rng(0)
     for split, images in shapes.IMAGES.items():
-        rows = [["image", *(f"{name}_{axis}" for name in CORNERS for axis in "xy")]]
+        rows = [["image", *(f"{name}_{axis}" for name in DART for axis in "xy")]]
         for index in range(images):
             canvas = Canvas(rng)
             rows.append([f"{index:04}.png", *_draw_dart(canvas, rng)])
@@ -27,9 +25,7 @@ def write(folder: Path) -> Demo:
 
 def _draw_dart(canvas: Canvas, rng: np.random.Generator) -> list[str]:
     """Returns an x and a y for each corner, empty for a hidden one."""
-    radius = rng.uniform(20, 34)
-    corners = np.array(list(CORNERS.values())) * radius * np.exp(2j * np.pi * rng.random())
-    points = np.stack([corners.real, corners.imag], 1) + rng.uniform(radius, SIDE - radius, 2)
+    points = dart(rng, (20, 34))
     canvas.polygon(points)
     centre = rng.choice(points) + rng.uniform(-3, 3, 2) if rng.random() < 0.4 else rng.uniform(0, SIDE, 2)
     reach = rng.uniform(7, 11)

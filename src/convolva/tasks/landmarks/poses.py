@@ -16,9 +16,3 @@ if TYPE_CHECKING:
 def poses(samples: Sequence[Sample], names: Sequence[str]) -> np.ndarray:
     """The `keypoint_table` of each image's subject: (images, names, 3)."""
     return keypoint_table([sample.subject for sample in samples], names)
-
-
-def extents(points: np.ndarray) -> np.ndarray:
-    """For (images, names, 2), the diagonal of the box around each image's points. 0 with fewer than two."""
-    sides = np.fmax.reduce(points, 1) - np.fmin.reduce(points, 1)
-    return np.nan_to_num(np.linalg.norm(sides, axis=-1))

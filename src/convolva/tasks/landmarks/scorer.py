@@ -12,19 +12,15 @@ from convolva.data.records import Dataset, Finding, counted
 from convolva.errors import InputError
 from convolva.tasks.calibration import Claims
 from convolva.tasks.evaluation import Evaluation
-from convolva.tasks.landmarks.poses import extents, poses
+from convolva.tasks.landmarks.poses import poses
 from convolva.tasks.landmarks.settings import LandmarksSettings
 from convolva.tasks.scorer import Outcome, Scorer, Statistic, Yardstick, widened
+from convolva.tasks.spatial.points import point_figures
 from convolva.tasks.spatial.scoring import intervals, mean, mean_of_others, unknown_classes, worst
 
 if TYPE_CHECKING:
     from convolva.tasks.config import Config
     from convolva.tasks.decoder import Predictions
-
-# For PCK, a point is correct within this share of the diagonal of the box around its image's labelled points,
-POSE_TOLERANCE = 0.1
-# or within this share of the image's diagonal if that is more, because a lone point has no box.
-IMAGE_TOLERANCE = 0.01
 
 
 class LandmarksScorer(Scorer[LandmarksSettings]):
@@ -81,7 +77,7 @@ class LandmarksScorer(Scorer[LandmarksSettings]):
                 for column, name in enumerate(names)
             },
             guess="always each point's mean position in the other images",
-            guess_metrics=_means(_figures(usual * sizes[:, None], truth, sizes)),
+            guess_metrics=_means(point_figures(usual * sizes[:, None], truth, sizes)),
             worst=worst(
                 [sample.name for sample in samples],
                 np.nan_to_num(errors).max(1),
@@ -108,17 +104,10 @@ class LandmarksScorer(Scorer[LandmarksSettings]):
         return list(map(Outcome, gists, np.nansum(figures["pixel_error"], 1).tolist()))
 
     def _figures(self) -> dict[str, np.ndarray]:
-        return _figures(np.array(self._points), poses(self.samples, self.config.names)[..., :2], self._sizes())
+        return point_figures(np.array(self._points), poses(self.samples, self.config.names)[..., :2], self._sizes())
 
     def _sizes(self) -> np.ndarray:
         return np.array([(place.width, place.height) for place in self.placements])
-
-
-def _figures(points: np.ndarray, truth: np.ndarray, sizes: np.ndarray) -> dict[str, np.ndarray]:
-    """A value for each point of each image, NaN where it has no label."""
-    errors = np.linalg.norm(points - truth, axis=-1)
-    tolerance = np.maximum(POSE_TOLERANCE * extents(truth), IMAGE_TOLERANCE * np.linalg.norm(sizes, axis=-1))
-    return {"pixel_error": errors, "pck": np.where(np.isnan(errors), np.nan, errors <= tolerance[:, None])}
 
 
 def _means(figures: dict[str, np.ndarray]) -> dict[str, float]:

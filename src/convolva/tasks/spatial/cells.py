@@ -78,3 +78,35 @@ def at_peak(xp: ModuleType, logits: Array, values: Array) -> Array:
 def average(weights: Array, values: Array) -> Array:
     """The mean over cells of `values` (..., cells, k) under `weights` (..., cells)."""
     return (weights[..., None] * values).sum(-2) / weights.sum(-1)[..., None]
+
+
+def along(xp: ModuleType, values: Array, places: Array, axis: int) -> Array:
+    """NumPy's `take_along_axis`, which PyTorch calls `gather`."""
+    return np.take_along_axis(values, places, axis) if xp is np else values.gather(axis, places)
+
+
+def rows_at(xp: ModuleType, values: Array, rows: Array) -> Array:
+    """Of `values` (images, cells, ...), these rows (images, some) of each image."""
+    return values[xp.arange(values.shape[0], device=values.device)[:, None], rows]
+
+
+def highest(xp: ModuleType, values: Array, count: int) -> tuple[Array, Array]:
+    """So many along the last axis, the highest first, and their places."""
+    if xp is not np:
+        return values.topk(count)
+    places = np.sort(np.argpartition(-values, count - 1)[..., :count])
+    places = np.take_along_axis(places, np.argsort(-np.take_along_axis(values, places, -1), kind="stable"), -1)
+    return np.take_along_axis(values, places, -1), places
+
+
+def peaks(xp: ModuleType, logits: Array, most: int) -> tuple[Array, Array]:
+    """The probabilities and the cells of the highest local maxima of each heatmap, as (images, heatmaps, peaks)."""
+    _, count, rows, columns = logits.shape
+    around = logits
+    for _ in range(2):  # across, and then down
+        padded = xp.concatenate([around[..., :1], around, around[..., -1:]], -1)
+        around = xp.swapaxes(xp.maximum(xp.maximum(padded[..., :-2], padded[..., 2:]), around), 2, 3)
+    # The others are lowered, and not made equal, which would slow the selection tenfold.
+    heights = xp.where(logits >= around, logits, logits - 100).reshape(-1, count, rows * columns)
+    heights, at = highest(xp, heights, min(most, rows * columns))
+    return sigmoid(xp, heights), at

@@ -57,6 +57,11 @@ class SpatialLearner(Learner[Settings]):
     def blobs(self, targets: Mapping[str, np.ndarray]) -> Blobs:
         """From one image's rows of the targets."""
 
+    @property
+    def heatmap_count(self) -> int:
+        """That the blobs lie on."""
+        return len(self.config.names)
+
     def trial_rows(
         self,
         outputs: Sequence[np.ndarray],
@@ -66,7 +71,7 @@ class SpatialLearner(Learner[Settings]):
         size = self.config.shape[1:]
         labels = [self.blobs({name: rows[image] for name, rows in targets.items()}) for image in range(len(generators))]
         places = np.stack([blobs.places(size, rng) for blobs, rng in zip(labels, generators, strict=True)])
-        heat = [blobs.heat(own, len(self.config.names)) for blobs, own in zip(labels, places, strict=True)]
+        heat = [blobs.heat(own, self.heatmap_count) for blobs, own in zip(labels, places, strict=True)]
         grid = torch.from_numpy(2 * places / size[::-1] - 1).float()[:, None]
         levels = (
             functional.grid_sample(torch.from_numpy(one), grid, padding_mode="border", align_corners=False)

@@ -27,6 +27,8 @@ _ROWS = 256  # of a table of overlaps at a time
 
 # Of some objects of the image with this number, what pycocotools takes the IoU of: boxes, or masks.
 Shapes = Callable[[int, Any], Any]
+# Of the shapes that were found, those that were labelled, and which of these are crowds: a table of overlaps.
+Similarity = Callable[[Any, Any, list[bool]], np.ndarray]
 
 
 @dataclass(frozen=True)
@@ -82,11 +84,18 @@ def boxes_of(image: int, objects: Sequence[DetectedObject] | Sequence[Instance])
     return boxes
 
 
+def iou_of(found: Any, truth: Any, crowd: list[bool]) -> np.ndarray:
+    from pycocotools.mask import iou
+
+    return iou(found, truth, crowd)
+
+
 def match(
     found: Sequence[Sequence[DetectedObject]],
     samples: Sequence[Sample],
     names: Sequence[str],
     shapes: Shapes = boxes_of,
+    similarity: Similarity = iou_of,
 ) -> Matches:
     index = {name: label for label, name in enumerate(names)}
     labelled = np.zeros((len(samples), len(names)), int)
@@ -111,14 +120,16 @@ def match(
     order = np.argsort(-score, kind="stable")
     label, image = np.array([group for group in groups for _ in groups[group]], int).reshape(-1, 2)[order].T
     outcomes = (
-        _assign(shapes(group[1], objects), shapes(group[1], truth[group]), [one.ignore for one in truth[group]])
+        _assign(
+            shapes(group[1], objects), shapes(group[1], truth[group]), [one.ignore for one in truth[group]], similarity
+        )
         for group, objects in groups.items()
     )
     right, excused = np.concatenate([np.empty((2, len(LEVELS), 0), bool), *outcomes], 2)[..., order]
     return Matches(image, label, score[order], right, excused, labelled)
 
 
-def _assign(found: Any, truth: Any, ignored: list[bool]) -> np.ndarray:
+def _assign(found: Any, truth: Any, ignored: list[bool], similarity: Similarity) -> np.ndarray:
     """`right` and `excused`, stacked, for the objects of one class in one image.
 
     Best first, each takes the free label that it overlaps most. Failing that, any crowd that it lies on excuses it.
@@ -126,7 +137,7 @@ def _assign(found: Any, truth: Any, ignored: list[bool]) -> np.ndarray:
     right, excused = outcome = np.zeros((2, len(LEVELS), len(found)), bool)
     crowd = np.array(ignored, bool)
     free, levels = np.tile(~crowd, (len(LEVELS), 1)), np.arange(len(LEVELS))
-    for row, overlaps in _overlaps(found, truth, ignored):
+    for row, overlaps in _overlaps(found, truth, ignored, similarity):
         near = np.flatnonzero(overlaps >= LEVELS[0])[::-1]  # of equal overlaps, COCO takes the last
         enough = overlaps[near] >= LEVELS[:, None]
         offers = overlaps[near] * (enough & free[:, near])
@@ -136,10 +147,8 @@ def _assign(found: Any, truth: Any, ignored: list[bool]) -> np.ndarray:
     return outcome
 
 
-def _overlaps(found: Any, truth: Any, crowd: list[bool]) -> Iterator[tuple[int, np.ndarray]]:
+def _overlaps(found: Any, truth: Any, crowd: list[bool], similarity: Similarity) -> Iterator[tuple[int, np.ndarray]]:
     """For each object that reaches the lowest level with some label, its row and its IoU with them all."""
-    from pycocotools.mask import iou
-
     for start in range(0, len(found) if crowd else 0, _ROWS):
-        table = iou(found[start : start + _ROWS], truth, crowd)
+        table = similarity(found[start : start + _ROWS], truth, crowd)
         yield from ((start + row, table[row]) for row in np.flatnonzero(table.max(1) >= LEVELS[0]).tolist())

@@ -26,7 +26,7 @@ class DetectedObject:
         return cells | dict(zip(CORNERS, self.box, strict=True)) | ({"id": self.id} if self.id else {})
 
     def outline(self) -> Sequence[Sequence[float]]:
-        """Points by which its shape is compared with another's, as many for every object of a model."""
+        """Points by which its shape is compared with another's."""
         return self.box[:2], self.box[2:]
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -16,10 +16,12 @@ from convolva.tasks.spatial.boxes import iou
 SIDE = 96
 IMAGES = {"train": 600, "val": 100, "test": 150}
 SHAPES = {"circle": 48, "square": 4, "triangle": 3}  # as regular polygons
+DART = {"nose": 1.0, "right_wing": -0.7 + 0.6j, "notch": -0.25, "left_wing": -0.7 - 0.6j}  # y runs downwards
 NETWORK = (
     "conv 16 3x3 stride=2 pad=1, batchnorm, relu, conv 32 3x3 stride=2 pad=1, batchnorm, relu, "
     "residual 48 stride=2, residual 64 stride=2"
 )
+_CLASSES = tuple({"name": name} for name in SHAPES)
 _FINE = 4
 _SHOWN = 6
 
@@ -47,6 +49,13 @@ def regular(sides: int, centre: np.ndarray, radius: float, turn: float = 0.0) ->
     return centre + radius * np.stack([np.cos(angles), np.sin(angles)], 1)
 
 
+def dart(rng: np.random.Generator, radii: tuple[float, float]) -> np.ndarray:
+    """The corners of one that lies anywhere, and points any way."""
+    radius = rng.uniform(*radii)
+    corners = np.array(list(DART.values())) * radius * np.exp(2j * np.pi * rng.random())
+    return np.stack([corners.real, corners.imag], 1) + rng.uniform(radius, SIDE - radius, 2)
+
+
 def demo(data: Path) -> Demo:
     """The images to predict are enlarged, so that the names drawn on them leave the shapes in view."""
     shown = data / ".enlarged" / "test"  # hidden, or they would be read as images without labels
@@ -68,7 +77,11 @@ def write_shapes(folder: Path, count: Callable[[np.random.Generator], int], radi
     write_coco(folder, draw)
 
 
-def write_coco(folder: Path, draw: Callable[[Canvas, np.random.Generator], list[dict[str, object]]]) -> None:
+def write_coco(
+    folder: Path,
+    draw: Callable[[Canvas, np.random.Generator], list[dict[str, object]]],
+    classes: Sequence[Mapping[str, object]] = _CLASSES,
+) -> None:
     """A folder with COCO labels for each split. `draw` fills an image, and gives its annotations."""
     rng = np.random.default_rng(0)
     for split, total in IMAGES.items():
@@ -78,7 +91,7 @@ def write_coco(folder: Path, draw: Callable[[Canvas, np.random.Generator], list[
                 annotations.append({"id": len(annotations), "image_id": index, **annotation})
             canvas.save(folder / split / f"{index:04}.png")
         images = [{"id": i, "file_name": f"{i:04}.png", "width": SIDE, "height": SIDE} for i in range(total)]
-        categories = [{"id": label, "name": name} for label, name in enumerate(SHAPES)]
+        categories = [{"id": label, **one} for label, one in enumerate(classes)]
         labels = {"images": images, "categories": categories, "annotations": annotations}
         (folder / split / "labels.json").write_text(json.dumps(labels), encoding="utf-8")
 

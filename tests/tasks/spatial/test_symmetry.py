@@ -6,8 +6,8 @@ from convolva.data.sides import mirror_pairs
 from convolva.errors import InputError
 from convolva.tasks.choices import Choices
 from convolva.tasks.landmarks.learner import LandmarksLearner
-from convolva.tasks.landmarks.symmetry import MILD, Symmetry, symmetry
 from convolva.tasks.options import Options
+from convolva.tasks.spatial.symmetry import MILD, Symmetry, symmetry
 
 TWINS = 0, 2, 1, 3
 FROM_ABOVE = np.array([1, 0.6 - 0.3j, 0.6 + 0.3j, -1])  # nose, left ear, right ear, tail
