@@ -16,6 +16,7 @@ from convolva.tasks.spatial import shapes
 
 SCRIPT, FORMULA = "<script>alert(1)</script>", "=1+1"
 _RENAMED = {"disc": SCRIPT, "bars": FORMULA, "circle": SCRIPT, "square": FORMULA, "nose": SCRIPT, "notch": FORMULA}
+_RENAMED |= {"dart": SCRIPT, "kite": FORMULA}
 
 
 @dataclass(frozen=True)

@@ -17,6 +17,15 @@ SETTINGS = {
     "localize": {"loss": "heatmap", "strides": [8, 16], "width": 8, "reach": 16.0},
     "landmarks": {"loss": "heatmap", "strides": [8, 16], "width": 8, "window": None},
     "detect": {"strides": [8, 16], "width": 8, "overlap": 0.6, "limit": 20},
+    "pose": {
+        "keypoints": ["p", "q"],
+        "skeletons": {},
+        "strides": [8, 16],
+        "width": 8,
+        "reach": 8.0,
+        "limit": 6,
+        "window": None,
+    },
     "semantic": {"coarsest": 16, "crop": None},
     "segment": {"coarsest": 16, "crop": None, "radius": 8.0},
 }

@@ -39,7 +39,7 @@ def test_under_average_pooling_it_is_the_original_class_activation_map():
     )
 
 
-@pytest.mark.parametrize("task", ["localize", "landmarks", "detect", "semantic", "segment"])
+@pytest.mark.parametrize("task", ["localize", "landmarks", "detect", "pose", "semantic", "segment"])
 def test_the_heatmap_is_brightest_on_the_objects(task, tmp_path_factory):
     small = small_model(task, tmp_path_factory)
     model = convolva.load(small.folder)

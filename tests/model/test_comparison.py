@@ -69,7 +69,7 @@ def test_images_that_either_has_learned_from_are_left_out(run_folder, weak, data
     assert comparison.images == convolva.load(weak).evaluate(data, "val").images and "left out" in comparison.notes[-1]
 
 
-@pytest.mark.parametrize("task", ["detect", "localize", "landmarks", "semantic", "segment"])
+@pytest.mark.parametrize("task", ["detect", "localize", "landmarks", "pose", "semantic", "segment"])
 def test_a_model_ties_with_itself_and_is_not_compared_with_another_task(task, run_folder, tmp_path_factory):
     small = small_model(task, tmp_path_factory)
     comparison = convolva.compare(small.folder, small.folder, small.data)

@@ -53,6 +53,14 @@ def same_detect(answer, out, names, threshold, back):
     assert np.ravel([one["box"] for one in objects]) == near(back(out["boxes"][kept]), 0.02)
 
 
+def same_pose(answer, out, names, threshold, back):
+    same_detect(answer, out, names, threshold, back)
+    for one, points, scores in zip(answer["objects"], out["points"], out["point_scores"], strict=False):
+        rows = [out["keypoints"].index(name) for name in one["points"]]
+        assert np.ravel(list(one["points"].values())) == near(back(points[rows]), 0.02)
+        assert list(one["scores"].values()) == near(scores[rows])
+
+
 def near(expected, tolerance=1e-4):
     return pytest.approx(expected, abs=tolerance)
 
@@ -79,7 +87,9 @@ def test_the_file_alone_matches_predict(task, tmp_path_factory, tmp_path):
         pixels, ways_back = zip(*(resized(one, about["resize"]) for one in images[:batch]), strict=True)
         outputs = session.run(None, {"images": np.stack(pixels)})
         for row, back in enumerate(ways_back):
-            out = {name: output[row] for name, output in zip(about["outputs"], outputs, strict=True)}
+            out = {name: output[row] for name, output in zip(about["outputs"], outputs, strict=True)} | about[
+                "settings"
+            ]
             globals()[f"same_{task}"](answers[row], out, about["names"], about["threshold"], back)
 
 

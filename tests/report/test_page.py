@@ -34,6 +34,7 @@ OWN = {
     "localize": "Share of objects with at least this IoU",
     "landmarks": "Share of points within this distance",
     "detect": "Precision at IoU 0.5",
+    "pose": "Precision at OKS 0.5",
     "semantic": "Pixel accuracy",
     "segment": "Threat score",
 }

@@ -1,5 +1,6 @@
 """What holds for every task's scorer."""
 
+from dataclasses import replace
 from functools import cache
 from itertools import pairwise
 
@@ -13,7 +14,7 @@ from scipy.special import softmax
 from spatial_cases import SIZE, predictions, sample
 
 from convolva import tasks
-from convolva.data.records import Sample
+from convolva.data.records import Keypoint, Sample
 from convolva.data.resize import Resize
 from convolva.tasks.calibration import UNCHANGED
 from convolva.tasks.config import Config
@@ -30,6 +31,10 @@ def classified(rng, multi_label):
     return config, samples, {"scores": softmax(truth + rng.normal(size=truth.shape), 1)}
 
 
+def cornered(one):
+    return replace(one, points=(Keypoint("p", *one.box[:2]), Keypoint("q", *one.box[2:])))
+
+
 def located(rng, task):
     """Images of two sizes, some of them empty, and answers that are near their labels more often than not."""
     scales, counts = rng.integers(1, 3, COUNT), np.arange(COUNT) % 3
@@ -42,6 +47,8 @@ def located(rng, task):
         else:
             labels = {"boxes": [("ab"[classes[row, k]], *boxes[row, k] * scale) for k in range(count)]}
         samples.append(sample(f"{row}.png", size=(SIZE[0] * scale, SIZE[1] * scale), **labels))
+    if task == "pose":
+        samples = [replace(one, instances=tuple(map(cornered, one.instances))) for one in samples]
     boxes = boxes + rng.normal(0, 1.5, boxes.shape)
     scores = 0.1 + 0.6 * rng.random((COUNT, 2)) + 0.25 * (np.arange(2) < counts[:, None])
     arrays = {
@@ -49,6 +56,7 @@ def located(rng, task):
         "landmarks": {"points": boxes[:, 0].reshape(-1, 2, 2), "scores": scores},
         "detect": {"boxes": boxes, "scores": scores, "classes": classes},
     }
+    arrays["pose"] = arrays["detect"] | {"points": boxes.reshape(-1, 2, 2, 2), "point_scores": np.ones((COUNT, 2, 2))}
     return spatial_cases.config(task), samples, arrays[task]
 
 

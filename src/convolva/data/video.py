@@ -56,7 +56,7 @@ def open_video(file: str | Path) -> Iterator[tuple[InputContainer, VideoStream]]
     av, options = pyav(), {"format_whitelist": _DEMUXERS, "protocol_whitelist": "none"}
     with explained(file), Path(file).open("rb") as binary:
         try:
-            container = av.open(binary, "r", container_options=options, metadata_errors="replace")
+            container = av.open(binary, "r", container_options=options)
         except (av.FFmpegError, OSError):
             raise ValueError(
                 "not a video that holds its own frames, such as MP4, MOV, AVI, MKV or WebM; or it was cut off before "

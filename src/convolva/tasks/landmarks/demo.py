@@ -7,7 +7,7 @@ import numpy as np
 
 from convolva.tasks.recipe import Demo
 from convolva.tasks.spatial import shapes
-from convolva.tasks.spatial.shapes import DART, SIDE, Canvas, dart, demo, regular
+from convolva.tasks.spatial.shapes import DART, SIDE, Canvas, demo, placed, regular
 
 
 def write(folder: Path) -> Demo:
@@ -25,7 +25,7 @@ def write(folder: Path) -> Demo:
 
 def _draw_dart(canvas: Canvas, rng: np.random.Generator) -> list[str]:
     """Returns an x and a y for each corner, empty for a hidden one."""
-    points = dart(rng, (20, 34))
+    points = placed(DART, rng, (20, 34))
     canvas.polygon(points)
     centre = rng.choice(points) + rng.uniform(-3, 3, 2) if rng.random() < 0.4 else rng.uniform(0, SIDE, 2)
     reach = rng.uniform(7, 11)

@@ -49,10 +49,10 @@ def regular(sides: int, centre: np.ndarray, radius: float, turn: float = 0.0) ->
     return centre + radius * np.stack([np.cos(angles), np.sin(angles)], 1)
 
 
-def dart(rng: np.random.Generator, radii: tuple[float, float]) -> np.ndarray:
-    """The corners of one that lies anywhere, and points any way."""
+def placed(shape: Mapping[str, complex], rng: np.random.Generator, radii: tuple[float, float]) -> np.ndarray:
+    """The corners of a shape that lies anywhere, and points any way."""
     radius = rng.uniform(*radii)
-    corners = np.array(list(DART.values())) * radius * np.exp(2j * np.pi * rng.random())
+    corners = np.array(list(shape.values())) * radius * np.exp(2j * np.pi * rng.random())
     return np.stack([corners.real, corners.imag], 1) + rng.uniform(radius, SIDE - radius, 2)
 
 
