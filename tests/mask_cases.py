@@ -1,5 +1,6 @@
 """What the tests of semantic and segment build their cases from."""
 
+import json
 import runpy
 from pathlib import Path
 
@@ -7,6 +8,7 @@ import numpy as np
 import spatial_cases
 from PIL import Image
 from scipy import ndimage
+from sklearn.metrics.cluster import contingency_matrix
 
 import convolva
 from convolva import tasks
@@ -76,5 +78,7 @@ def same_masks(session, folder, images):
     ours = [result.mask for result in convolva.load(folder, precision="float32").predict(images)]
     theirs = [mask_of(session, image) for image in images]
     assert [mask.shape[::-1] for mask in theirs] == [Image.open(image).size for image in images]
+    if json.loads(session.get_modelmeta().custom_metadata_map["task"]) == "segment":  # near ties may swap numbers
+        theirs = [contingency_matrix(b.ravel(), a.ravel()).argmax(1)[b] for a, b in zip(ours, theirs, strict=True)]
     differing = sum(np.count_nonzero(a != b) for a, b in zip(ours, theirs, strict=True))
-    assert differing < 0.02 * sum(map(np.count_nonzero, ours))
+    assert differing < 0.005 * sum(map(np.count_nonzero, ours))

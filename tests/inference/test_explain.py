@@ -70,7 +70,7 @@ def test_heatmaps_overwrite_no_image_and_no_drawing(tmp_path_factory, tmp_path):
     small = small_model("classify", tmp_path_factory)
     image = small.images[0]
     assert "would overwrite" in run("predict", small.folder, image, "--explain", image.parent).err
-    assert "of its own" in run("predict", small.folder, image, "--explain", tmp_path, "--draw", tmp_path).err
+    assert "each its own" in run("predict", small.folder, image, "--explain", tmp_path, "--draw", tmp_path).err
 
 
 def test_a_network_without_maps_says_so():

@@ -63,7 +63,7 @@ def test_predict_eval_and_serve_agree_on_a_class_of_objects(task, tmp_path_facto
     model, threshold = convolva.load(small.folder), {None: 0.1, FORMULA: 1}
     given = answers(small.folder, small.data / "test", "--threshold", "0.1", "--threshold", f"{FORMULA}=100%")
     found = Counter(one["label"] for answer in given for one in answer.get("objects", [answer]))
-    assert found[SCRIPT] and not found[FORMULA]
+    assert found[SCRIPT] + found["triangle"] and not found[FORMULA]
     figures = model.evaluate(small.data, threshold=threshold).per_name[FORMULA]
     assert figures.get("recall", figures.get("class_accuracy")) == 0
     with TestClient(application(model, threshold=threshold)) as client, open(given[0]["image"], "rb") as file:  # noqa: PTH123

@@ -55,7 +55,7 @@ def write_slides(folder, task, seeds):
 @cache
 def _trained(task, home):
     with pytest.MonkeyPatch.context() as patch:  # so that such small images count as large
-        for name, value in {"TILE": 96, "LARGEST": 96, "LOST": 0.1}.items():
+        for name, value in {"TILE": 96, "LARGEST_TILE": 96, "LARGEST": 96, "LOST": 0.1}.items():
             patch.setattr(tiling, name, value)
         convolva.train(write_slides(home / "data", task, range(10)), home / "run", task=task, **OPTIONS, **OWN[task])
     return home / "run"
@@ -226,3 +226,20 @@ def test_folds_keep_answers_of_any_length_for_eval_to_repeat(tmp_path):
     model = convolva.train(data, tmp_path / "run", folds=2, size=96, epochs=1, **OPTIONS)
     stored = json.loads((tmp_path / "run/training.json").read_text())["evaluations"][0]
     assert stored["answers"] == "out-of-fold" and model.evaluate(data, "val").json()["metrics"] == stored["metrics"]
+
+
+@pytest.mark.parametrize("task", ["semantic", "segment"])
+def test_good_parts_alone_are_scored_by_their_false_alarms(task, trained, tmp_path):
+    for seed in (60, 61):
+        save(tmp_path / f"images/{seed}.png", slide(seed, count=3)[0])
+        save(tmp_path / f"masks/{seed}.png", np.zeros((200, 300), np.uint8))
+    outcome = run("eval", trained(task), tmp_path, "--json", "--report", tmp_path / "a.html")
+    assert outcome.status == 0 and json.loads(outcome.out)["metrics"]["precision"] == 0
+
+
+def test_measuring_takes_only_the_image_that_was_predicted(trained):
+    (result,) = convolva.load(trained("segment")).predict(pixels := slide(62)[0])
+    with pytest.raises(convolva.InputError, match="with its unit"):
+        result.measure(pixel_size=0.5)
+    with pytest.raises(convolva.InputError, match="that image has 600 x 200"):
+        result.measure(np.tile(pixels, 2))

@@ -134,7 +134,14 @@ def test_twins_that_only_a_tile_shows():
 
     def flipped(*names):
         drawn = scenes(rng, names, 3, 40)
-        wide = [replace(one, image=np.pad(one.image, ((0, 300), (0, 600), (0, 0)))) for one in drawn]
+        wide = [
+            replace(
+                one,
+                image=np.pad(one.image, ((150, 150), (300, 300), (0, 0))),
+                instances=tuple(replace(i, box=Box(*np.add(i.box, (300, 150) * 2))) for i in one.instances),
+            )
+            for one in drawn
+        ]
         return flipped_classes(settled(wide, "detect", resize=tiles), names)
 
     assert flipped("east", "west", "3-gon", "4-gon").isdisjoint(ARROWS)

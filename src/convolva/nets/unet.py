@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 
 from convolva.nets.blocks import GlobalAveragePool
 from convolva.nets.network import Network, Shape
@@ -46,12 +47,15 @@ class ExpandingPath(nn.Module):
     def forward(self, maps: Sequence[Tensor]) -> Tensor:
         x, *skips = reversed(maps)
         for skip, enlarge, blend in zip(skips, self.enlarge, self.blend, strict=True):
-            x = blend(torch.cat([skip, enlarge(x)], 1))
+            x = enlarge(x)
+            if x.shape[2:] != skip.shape[2:]:  # pooling has dropped an odd row or column
+                x = functional.pad(x, (0, skip.shape[3] - x.shape[3], 0, skip.shape[2] - x.shape[2]))
+            x = blend(torch.cat([skip, x], 1))
         return x
 
 
 class UNet(nn.Module):
-    """Class logits for every pixel of images whose sides are multiples of 16.
+    """Class logits for every pixel.
 
         logits = UNet(classes=2)(torch.zeros(1, 3, 256, 256))  # 1 x 2 x 256 x 256
 

@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable
 from itertools import accumulate
 
-from convolva.data.records import counted
+from convolva.data.records import BACKGROUND, counted
 from convolva.report.check import Check
 from convolva.report.evidence import Evidence
 from convolva.report.metrics import metric
@@ -116,7 +116,9 @@ def normalisation(evidence: Evidence) -> Check:
 def amount(evidence: Evidence) -> Check | None:
     evaluation, run, shown = evidence.evaluation, evidence.run, metric(evidence.headline)
     learned = f"It learned from {counted(run.training_images, 'image')}. " if run else ""
-    if run and (rare := sorted((count, name) for name, count in run.counts.items() if count < FEW)):
+    if run and (
+        rare := sorted((count, name) for name, count in run.counts.items() if count < FEW and name != BACKGROUND)
+    ):
         names = ", ".join(f"{name} ({count})" for count, name in rare[:5])
         names += f" and {len(rare) - 5:,} more" if len(rare) > 5 else ""
         return Check(

@@ -167,6 +167,8 @@ def flag(name: str) -> str:
 def ignored(given: Any) -> tuple[str, ...]:
     """What `ignore=` is given in Python, one value or several, as the command line would have it."""
     several = given if isinstance(given, list | tuple | set) else [] if given is None else [given]
+    if not all(isinstance(_plain(one), int | str) for one in several):
+        raise InputError(f"ignore must be values of masks or names of classes, not {given!r}.")
     return tuple(str(_plain(one)).strip() for one in several)
 
 

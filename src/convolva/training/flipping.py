@@ -130,7 +130,7 @@ class FlipTrial:
                 batches.append([descriptors.describe(one) for one in (patches, *(turn(patches) for turn in turns))])
             for kind in range(len(batches[0][0])):
                 yield [torch.cat([ways[way][kind] for ways in batches]) for way in range(1 + len(turns))]
-        if boxed:  # two things that look alike may be told apart by their side of the image
+        if boxed and not self._setup.config.resize.tiled:  # look-alikes may be told apart by their side of the image
             x, y = torch.from_numpy(centres / self._setup.config.shape[:0:-1]).float().T
             quarters = torch.stack([1 - y, y], 1)[:, :, None] * torch.stack([1 - x, x], 1)[:, None]
             yield [one.flatten(1) for one in (quarters, *(turn(quarters) for turn in turns))]

@@ -205,6 +205,8 @@ BINARY = {
     "GIF": each("ground_truth/{}_manual1.gif", NUMBERS, lambda mask: 255 * mask.clip(0, 1), "GIF"),
     "a palette each": each("masks/mask_{}.png", NUMBERS, own_palette),
     "black on a clear layer": each("masks/{}.jpg.png", NUMBERS, lambda m: np.dstack([0 * m, 255 * m.clip(0, 1)])),
+    "red, as JPEG": each("masks/{}.jpg", NUMBERS, lambda m: COLOURS[m.clip(0, 1)], "JPEG", quality=95, subsampling=0),
+    "faint paint": each("masks/{}.png", NUMBERS, lambda m: np.dstack([0 * m, m.clip(0, 1) * np.uint8(30 * m.max())])),
     "floats": each("masks/{}.tif", NUMBERS, lambda mask: (mask > 0).astype(np.float32), "TIFF"),
 }
 
@@ -431,3 +433,57 @@ def test_the_real_sets(shared_data):
         white = np.asarray(Image.open(sample.image.with_suffix(".png"))) > 127
         np.testing.assert_array_equal(painted(sample, [1] * len(sample.instances), *white.shape[::-1]), white)
     assert len(read_dataset(shared_data / "formats" / "mask-per-object").samples) == 4
+
+
+@pytest.mark.parametrize("form", ["PNG", "JPEG"])
+@pytest.mark.parametrize("named", [False, True])
+def test_a_class_of_thin_lines_survives_soft_edges_and_jpeg(tmp_path, form, named):
+    truth = np.zeros((HEIGHT, WIDTH), int)
+    truth[5:30, 10:50], truth[45:47, 5:75] = 2, 1
+    soft = ndimage.gaussian_filter(COLOURS[truth], (0.5, 0.5, 0))
+    files = each(f"masks/{{}}.{form.lower()}", dict.fromkeys(STEMS, soft), format=form, quality=95)
+    dataset = read_dataset(laid_out(tmp_path, files | ({"labelmap.txt": LABELMAP} if named else {})))
+    found = classes_of(dataset)[0]
+    assert len(dataset.names) == 3 and (sorted(dataset.names) == NAMES) == named
+    assert all((found[truth == label] == found[at]).mean() > 0.8 for label, at in {1: (45, 40), 2: (20, 30)}.items())
+    assert sorted(found[at] for at in ((0, 0), (45, 40), (20, 30))) == [0, 1, 2]
+
+
+def test_cut_outs_of_photos_are_no_masks(tmp_path):
+    photo = np.random.default_rng(0).integers(256, size=(HEIGHT, WIDTH, 3), dtype=np.uint8)
+    with pytest.raises(InputError, match=r"too many shades|over 255"):
+        read_dataset(laid_out(tmp_path, each("masks/{}.png", NUMBERS, lambda m: photo * (m > 0)[..., None])))
+
+
+@pytest.mark.parametrize("value", [1, 255])
+def test_a_thing_that_nearly_fills_the_frame_is_no_background(tmp_path, value):
+    leaf = np.pad(np.full((HEIGHT - 4, WIDTH - 4), value, np.uint8), 2)
+    dataset = read_dataset(laid_out(tmp_path, each("masks/{}.png", dict.fromkeys(STEMS, leaf))))
+    assert dataset.legend.values == {"background": 0, "foreground": value}
+
+
+def test_spots_too_small_for_an_inside_are_still_objects(tmp_path):
+    spots = np.zeros((HEIGHT, WIDTH), np.uint8)
+    spots[2:50:4, 2:42:4] = np.arange(1, 121).reshape(12, 10)
+    assert read_dataset(laid_out(tmp_path, each("masks/{}.png", dict.fromkeys(STEMS, spots)))).kind == "masks"
+
+
+def test_the_mask_of_a_lost_image_is_no_object_of_its_namesake(tmp_path):
+    for name, mask in zip(["a", "a_1", "a_2", "a_3", "a_4"], NUMBERS.values(), strict=False):
+        save(tmp_path / f"masks/{name}.png", mask.clip(0, 1))
+        save(tmp_path / f"images/{name.replace('3', '9')}.png", scene(len(name)))
+    dataset = read_dataset(tmp_path)
+    assert dataset.kind == "pixels" and "a_3.png is left out" in said(dataset, "bad-label")
+
+
+def test_masks_find_their_images_beside_overlays_and_in_nnunets_names(tmp_path):
+    masks = each("masks/{}.png", CLASSES)
+    laid_out(laid_out(tmp_path / "a", masks), {}, "overlays/{}.jpg")
+    laid_out(tmp_path / "b", each("labelsTr/{}.png", CLASSES), "imagesTr/{}_0000.png")
+    for name, folder in {"a": "images", "b": "imagesTr"}.items():
+        assert [one.image.parent.name for one in read_dataset(tmp_path / name).samples] == [folder] * 6
+
+
+def test_one_inverted_mask_is_named(tmp_path):
+    masks = {stem: (mask == 1) != (stem == "shot3") for stem, mask in NUMBERS.items()}
+    assert "shot3.png may have" in said(read_dataset(laid_out(tmp_path, each("masks/{}.png", masks))), "bad-label")

@@ -49,6 +49,24 @@ def test_the_scale_and_the_fit(task, shape, side, count, fit, scale, monkeypatch
     monkeypatch.setitem(mask_cases.NAMES, "detect", ("a", "b"))
     recipe = proposed(task, *[squares(shape, side, count)] * 2)
     assert (recipe.fit, recipe.tiling.scale) == (fit, pytest.approx(scale, abs=0.01))
+    assert {type(value) for value in recipe.settings.values()} <= {int, float, bool, list, type(None)}  # as stored
+
+
+@pytest.mark.parametrize("cracked", [4, 20])
+def test_cracks_keep_their_pixels_beside_stains_of_their_class(cracked):
+    stain = squares((600, 800), 150, 1)
+    both = stain.copy()
+    both[300:303, 50:750] = 1
+    assert proposed("semantic", *[both] * cracked, *[stain] * (20 - cracked)).tiling.scale == 1
+
+
+def test_a_crop_holds_a_few_large_objects_among_many_small_ones():
+    numbers = squares((1200, 1600), 14, 70)
+    numbers[500:800, 500:800] = 71
+    recipe = proposed("segment", numbers, numbers)
+    assert (
+        min(recipe.settings["crop"] or recipe.size) >= 300 * recipe.tiling.scale and recipe.settings["coarsest"] == 32
+    )
 
 
 def test_images_of_many_sizes_show_whether_things_keep_their_pixels_or_their_share():

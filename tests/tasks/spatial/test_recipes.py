@@ -22,17 +22,26 @@ def with_squares(side, size=(900, 1200), count=20):
 
 @pytest.mark.parametrize("task", ["detect", "localize"])
 def test_small_objects_get_a_larger_input_and_finer_maps(task):
-    small, large = propose(task, with_squares(15)), propose(task, with_squares(800))
+    small, large = propose(task, with_squares(10, (750, 1000))), propose(task, with_squares(800))
     assert max(small.size) >= 2 * max(large.size)
     assert min(small.settings["strides"]) < min(large.settings["strides"])
     assert 32 in large.settings["strides"]
     assert json.loads(json.dumps(small.settings)) == small.settings
 
 
-def test_objects_too_small_for_any_input_get_advice():
+def test_objects_too_small_for_any_input_get_tiles():
     recipe = propose("detect", with_squares(12, (3000, 4000)))
-    assert recipe.size == (768, 1024)
-    assert "tiles" in recipe.reasons["size"]
+    assert (recipe.fit, recipe.tiling.scale) == ("tiles", 1)
+
+
+def test_tiles_hold_a_few_large_objects_among_many_small_ones():
+    boxes = [("a", 20 * n, 0, 20 * n + 14, 14) for n in range(70)] + [("b", 100, 100, 400, 400)]
+    recipe = propose("detect", [sample(boxes=boxes, size=(1500, 2000))] * 4)
+    assert (
+        recipe.tiling.scale + 0.01 >= 12 / 14
+        and 300 * recipe.tiling.scale <= recipe.tiling.overlap <= recipe.size[0] / 2
+    )
+    assert 32 in recipe.settings["strides"]
 
 
 def test_a_rare_small_class_sets_the_size():

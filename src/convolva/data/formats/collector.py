@@ -131,11 +131,15 @@ class Collector:
             names = tuple(keypoints) if any(sample.subject.points for sample in samples) else ()
         else:
             names = tuple(sorted(_uses(samples)))
+            if self.painted and samples and not names:  # black masks say that a model should find nothing
+                names = self.tree.wanted.names[self.tree.wanted.kind == "pixels" :]
         if not names:
             where = some_of(list(self.files) or [self.tree.source])
             faults = (finding.message for finding in self.findings if finding.kind != "format")
             cause = self._first_loss or next(faults, "They are all empty")
-            raise InputError(f"{where}: none of the {self.format} labels can be used. {cause}")
+            raise InputError(
+                f"{where}: none of the {'masks' if self.painted else f'{self.format} labels'} can be used. {cause}"
+            )
         if self.tree.is_folder:
             self.unlabelled([str(image) for image in others_than(self.mentioned, filter(is_image, self.tree.files))])
         for (finding, words, noun), images in self._tallies.items():

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from convolva.data.files import is_image, split_named
 from convolva.data.formats.collector import Collector
-from convolva.data.formats.tree import MASK_HINT, name_key, shared_start
+from convolva.data.formats.tree import MASK_HINT, in_image_folder, name_key, shared_start
 
 Words = tuple[str, ...]
 
@@ -52,6 +52,8 @@ class _Photos:
             keys: list[Hashable] = [name_key(photo.stem), ("whole", words)]
             if len(words) > 1 and words[-1].isalpha():  # `21_training`, beside `21_manual1`
                 keys.append(("shortened", words[:-1]))
+            if len(words) > 1 and words[-1].isdecimal():
+                keys.append(("shortened" if photo.stem.endswith("_0000") else "numbered", words[:-1]))  # nnU-Net's
             for key in keys:
                 for within in (None, *self._folders(photo)):
                     self._index[key, within].append(photo)
@@ -60,6 +62,8 @@ class _Photos:
         """The photos that a mask fits best, and the words of its name that are not theirs."""
         keys = (((form, key), added) for form in ("whole", "shortened") for key, added in _keys(mask))
         key, added = next((pair for pair in keys if (pair[0], None) in self._index), (None, ()))
+        if key and len(added) == 1 and added[0].isdecimal() and (("numbered", key[1]), None) in self._index:
+            return [], added  # beside `a_1` and `a_2`, it is of a lost image `a_3`, and no object of `a`
         namesakes = self._nearest(mask, key)
         for folder in map(name_key, mask.parts[self._depth : -1][:-3:-1]):  # a folder of masks for each image
             shared = namesakes and folder in self._folders(namesakes[0])
@@ -77,7 +81,7 @@ class _Photos:
             own = self._folders(photo)
             plain = not any(map(MASK_HINT.search, own - folders))  # and not a picture of the mask on it
             same = photo.stem == mask.stem, photo.stem in mask.stem
-            return plain, len(own & folders), shared_start(mask.parts, photo.parts), *same
+            return plain, len(own & folders), shared_start(mask.parts, photo.parts), *same, in_image_folder(photo)
 
         ranks = {photo: closeness(photo) for photo in photos if not split or self._split(photo) in (split, None)}
         best = max(ranks.values(), default=None)

@@ -18,6 +18,7 @@ from convolva.data.sources import open_image
 
 WHITE = 0xFFFFFF
 _GREY = 0x010101  # a grey level times this is its colour
+_FAINT = 16  # of 255: the least opacity of paint
 _TINT = 24  # levels between the channels of a grey that a JPEG has tinted
 
 
@@ -87,11 +88,19 @@ def _codes(image: Image.Image | Raster, lossy: bool) -> tuple[np.ndarray, Encodi
         return np.asarray(image.convert("L")), "grey"
     pixels = np.asarray(image.convert("RGBA"))
     colours = (np.ascontiguousarray(pixels).view(">u4")[..., 0] >> 8).astype(np.int32)
-    if (clear := pixels[..., 3] < 128).any():  # a layer that was painted over the image, perhaps in black
+    if (clear := _unpainted(pixels[..., 3])).any():  # a layer that was painted over the image, perhaps in black
         colours = np.where(clear, 0, np.where(colours, colours, WHITE))
     if lossy and np.ptp(pixels[::3, ::3, :3], axis=2).max() <= _TINT:
         return np.asarray(image.convert("L")), "grey"
     return colours, "colour"
+
+
+def _unpainted(opacity: np.ndarray) -> np.ndarray:
+    """What has under half of the faintest paint's opacity. That fills areas, where a soft edge does not."""
+    inside = opacity[:-1, :-1][(opacity[:-1, :-1] == opacity[1:, :-1]) & (opacity[:-1, :-1] == opacity[:-1, 1:])]
+    filled, total = (np.bincount(one.ravel(), minlength=256) for one in (inside, opacity))
+    paints = np.flatnonzero((filled > total / 2) & (np.arange(256) >= _FAINT))
+    return opacity < max(paints.min(initial=opacity.max()), _FAINT) / 2
 
 
 def in_one_encoding(masks: Mapping[Path, MaskPixels]) -> dict[Path, MaskPixels]:

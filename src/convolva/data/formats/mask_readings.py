@@ -16,6 +16,7 @@ from convolva.data.formats.collector import Collector
 from convolva.data.formats.mask_names import Key
 from convolva.data.formats.mask_pairs import MaskFile
 from convolva.data.formats.mask_pixels import MaskPixels, in_one_encoding
+from convolva.data.formats.mask_shades import hardened
 from convolva.data.formats.mask_values import Classes, Masks
 from convolva.data.outlines import UNKNOWN
 from convolva.data.records import (
@@ -30,6 +31,7 @@ from convolva.errors import InputError
 
 OBJECT = "object"  # the class of objects that have no other
 
+_NEGATIVE = 0.7  # by how much a mask's share of black differs from the usual one, if it is inverted
 _OF_OBJECTS = re.compile(r"segmentationobject|instance", re.IGNORECASE)
 
 Pairs = dict[Path, list[MaskFile]]
@@ -54,7 +56,7 @@ def interpreted(collector: Collector, pairs: Pairs, masks: Masks, key: Key) -> R
         return _classes_and_objects(collector, pairs, masks, key, of_objects)
     tags = {one.tag for some in pairs.values() for one in some}
     single = all(len(some) == 1 for some in pairs.values())
-    masks, void, remarks = _cleaned(collector, {file: masks[file] for file in files})
+    masks, void, remarks = _cleaned(collector, {file: masks[file] for file in files}, key)
     binary = all(len(mask.areas.keys() - {0, UNKNOWN, *void}) < 2 for mask in masks.values())
     tags_are_classes = binary and 1 < len(tags) <= max(len(pairs) / 2, 2) and "" not in tags
     if single and not tags_are_classes:
@@ -62,11 +64,21 @@ def interpreted(collector: Collector, pairs: Pairs, masks: Masks, key: Key) -> R
         numbered = not binary and len(of_objects) == len(files) and collector.tree.wanted.kind != "pixels"
         if numbered or mask_values.are_objects(masks, void, collector.tree.wanted, named=_names_several(key)):
             return _as_objects(collector, own, void, key, remarks)
+        _note_negatives(collector, masks)
         return _as_classes(own, mask_values.classes_of(masks, void, key, collector.tree.wanted), remarks)
     if not binary:
         first, second, *_ = next(some for some in pairs.values() if len(some) > 1)
         raise _rivals(first.path, second.path)
     return _as_layers(collector, pairs, masks, void, key, remarks)
+
+
+def _note_negatives(collector: Collector, masks: Masks) -> None:
+    """A few black and white masks among many may have been saved the other way round."""
+    shares = {file: mask.areas[0] / mask.areas.total() for file, mask in masks.items() if len(mask.areas) == 2}
+    usual = float(np.median(list(shares.values()))) if shares else 0.5
+    odd = [file for file, share in shares.items() if abs(share - usual) > _NEGATIVE]
+    if odd and 4 * len(odd) < len(shares):
+        collector.note("bad-label", f"{some_of(odd)} may have black and white the other way round than the rest", *odd)
 
 
 def _names_several(key: Key) -> bool:
@@ -77,14 +89,15 @@ def _rivals(first: Path, second: Path) -> InputError:
     return InputError(f"{first} and {second} are two masks of the same things; move one set out of the folder")
 
 
-def _cleaned(collector: Collector, masks: Masks) -> tuple[Masks, set[int], str]:
+def _cleaned(collector: Collector, masks: Masks, key: Key) -> tuple[Masks, set[int], str]:
     """In one encoding and with hard edges; their void values; and what there is to say of that."""
     wanted, masks, remarks = collector.tree.wanted, in_one_encoding(masks), ""
     void = mask_values.asked_void(masks, wanted.ignore)
     if void and not wanted.legend and not void <= mask_values.pooled_areas(masks).keys():
         collector.note("masks", f"some value of --ignore {' '.join(wanted.ignore)} is in none of the masks")
-    if hard := mask_values.hardened(masks, void):
-        masks, remarks = hard, ". Shades at edges go to the nearer of two values, and are ignored among more"
+    named = {*key.by_colour, *(wanted.legend.names_by("colour") if wanted.legend else ())}
+    if hard := hardened(masks, void, named):
+        masks, remarks = hard, ". Shades at edges go to the nearer value, or are ignored where that is in doubt"
     encoding, legend = next(iter(masks.values())).encoding, wanted.legend
     if legend and legend.values:
         void |= set(legend.void if legend.encoding == encoding else ())
@@ -177,7 +190,7 @@ def _classes_and_objects(collector: Collector, pairs: Pairs, masks: Masks, key: 
         {photo: one.path for photo, some in pairs.items() for one in some if (one.path in of_objects) == wanted}
         for wanted in (False, True)
     )
-    cleaned, void, remarks = _cleaned(collector, {file: masks[file] for file in by_class.values()})
+    cleaned, void, remarks = _cleaned(collector, {file: masks[file] for file in by_class.values()}, key)
     classes = mask_values.classes_of(cleaned, void, key, collector.tree.wanted)
     reading = _as_classes({photo: cleaned[file] for photo, file in by_class.items()}, classes, remarks)
     if collector.tree.wanted.kind == "pixels":

@@ -1,4 +1,4 @@
-"""What the values of a set of masks mean: classes or objects, soft edges, and what is void.
+"""What the values of a set of masks mean: classes or objects, and what is void.
 
 One mask cannot tell, so all of a data set's are looked at together.
 """
@@ -14,20 +14,17 @@ from pathlib import Path
 import numpy as np
 
 from convolva.data.formats.mask_names import Key
-from convolva.data.formats.mask_pixels import MaskPixels
+from convolva.data.formats.mask_pixels import WHITE, MaskPixels
 from convolva.data.formats.tree import Wanted
 from convolva.data.outlines import MOST_CLASSES, UNKNOWN
-from convolva.data.records import BACKGROUND, Encoding, Legend
+from convolva.data.records import BACKGROUND, Legend
 from convolva.errors import InputError
 
 FOREGROUND = "foreground"
 
 _VOC_VOID = 0xE0E0C0  # the colour of index 255 in Pascal VOC's palette
 _VOID_NAMES = ("void", "ignore", "__ignore__")
-_FLAT = 0.25  # the share of a value's pixels that are inside an area of it, below which it is only found at edges
-_RARE = 0.002  # of the areas beside the background, under which a value fills one only by chance
-_MOSTLY = 0.8  # of the pixels of black and white masks, from which white is the background
-_APART = 48  # levels, within which a blurred or compressed colour is still the same
+_MOSTLY = 0.8  # of the pixels and of the corners, from which white is the background
 _FEW = 32  # values, which could all be classes
 _SAMPLED = 40  # masks, whose values are taken apart into pieces
 
@@ -39,57 +36,6 @@ def pooled_areas(masks: Masks) -> Counter[int]:
     for mask in masks.values():
         areas.update(mask.areas)
     return areas
-
-
-def hardened(masks: Masks, spared: Collection[int]) -> dict[Path, MaskPixels] | None:
-    """Without the shades that anti-aliasing, resizing or JPEG has left at edges, if there are such.
-
-    Between two values, a shade goes to the nearer. Among more it might be taken for a third, so it becomes void.
-    """
-    encoding, areas, inner = next(iter(masks.values())).encoding, pooled_areas(masks), Counter[int]()
-    if encoding == "palette" or max(areas) < 2 * _APART or any(mask.deep for mask in masks.values()):
-        return None
-    for mask in masks.values():
-        inner.update(mask.inner)
-    flat = [value for value, _ in inner.most_common() if value >= 0 and inner[value] >= _FLAT * areas[value]]
-    shades, lossy = areas.keys() - set(flat), any(mask.lossy for mask in masks.values())
-    # Classes of thin lines have no inside either. They are a few colours, or small indices.
-    many = len(shades) > _FEW // 4 if encoding == "colour" else len(shades) > 2 and max(shades - {255}) > _FEW
-    if not shades or not (lossy or (many and (len(shades) > len(flat) or _are_ramps(areas, inner)))):
-        return None
-    values = np.array(list(areas))
-    points, anchors = (
-        _channels(values, encoding),
-        _anchors(values, flat, inner, encoding, _APART if lossy else _APART // 3),
-    )
-    distances = np.stack([np.linalg.norm(points - anchor, axis=1) for anchor in _channels(anchors, encoding)], 1)
-    nearest = anchors[distances.argmin(1)]
-    if len(anchors) > 2:
-        nearest[distances.min(1) > (_APART if lossy else 0)] = UNKNOWN
-    code = dict(zip(values.tolist(), nearest.tolist(), strict=True)) | {value: value for value in spared}
-    return {file: mask.recoded(encoding, code) for file, mask in masks.items()}
-
-
-def _anchors(values: np.ndarray, flat: list[int], inner: Counter[int], encoding: Encoding, apart: int) -> np.ndarray:
-    """The values that were painted: those that fill areas, and the brightest, for lines too thin to fill any."""
-    least = _RARE * sum(inner[value] for value in flat[1:])
-    painted = flat[:1] + [value for value in flat[1:] if inner[value] >= least]
-    if encoding == "grey" or len(painted) < 2:
-        painted.append(int(values[_channels(values, encoding).sum(1).argmax()]))
-    colours, kept = _channels(np.array(painted), encoding), [0]
-    for row, colour in enumerate(colours):
-        kept += [row] * bool(abs(colours[kept] - colour).max(1).min() > apart)
-    return np.array(painted)[kept]
-
-
-def _are_ramps(areas: Counter[int], inner: Counter[int]) -> bool:
-    """Whether the values other than the two commonest are, taken together, found only at edges."""
-    rest = [value for value, _ in areas.most_common()[2:]]
-    return sum(inner[value] for value in rest) < _FLAT * sum(areas[value] for value in rest)
-
-
-def _channels(values: np.ndarray, encoding: Encoding) -> np.ndarray:
-    return values[..., None] >> np.array([16, 8, 0]) & 255 if encoding == "colour" else values[..., None]
 
 
 def value_of(text: str) -> int | None:
@@ -193,7 +139,8 @@ def classes_of(masks: Masks, void: Collection[int], key: Key, wanted: Wanted) ->
     known = wanted.legend.names_by(encoding) if wanted.legend else {}
     binary = values[0] == 0 and (len(values) == 2 or (values[1:] == [1, 255] and not given))
     usual = max(values, key=areas.__getitem__)
-    inverted = binary and areas[usual] > _MOSTLY * areas.total() and not (given or known)
+    white = usual == (WHITE if encoding == "colour" else 255) and (binary or encoding == "colour")
+    inverted = white and not (given or known) and _fills(masks, usual)
     if not inverted and (0 in values or encoding != "colour"):
         usual = values[0]
     first = next((value for value in values if given.get(value, "").strip("_").lower() == BACKGROUND), usual)
@@ -205,7 +152,8 @@ def classes_of(masks: Masks, void: Collection[int], key: Key, wanted: Wanted) ->
             return known[value]
         if binary and value != first:
             return wanted.names[-1] if len(wanted.names) == 1 + (wanted.kind == "pixels") else FOREGROUND
-        return BACKGROUND if value == 0 or binary else f"#{value:06x}" if encoding == "colour" else str(value)
+        unnamed = value == first and (value == 0 or binary or inverted or 0 in void)
+        return BACKGROUND if unnamed else f"#{value:06x}" if encoding == "colour" else str(value)
 
     names = {value: name(value) for value in (first, *(sorted(values, key=name) if encoding == "colour" else values))}
     unwanted = {names[first]}.intersection(wanted.ignore)  # `ignoring` takes out any other class
@@ -215,3 +163,9 @@ def classes_of(masks: Masks, void: Collection[int], key: Key, wanted: Wanted) ->
         by_name = dict([next(iter(wanted.legend.values.items()))]) | by_name
     shown = {one: palette[value] for one, value in by_name.items() if value in palette}
     return Classes(names, Legend(encoding, by_name, shown, tuple(sorted(void)), objects=False))
+
+
+def _fills(masks: Masks, value: int) -> bool:
+    """Whether it is the ground that the rest lie on. A thing that nearly fills the frame still leaves the corners."""
+    areas, corners = pooled_areas(masks), np.concatenate([mask.labels.values[[0, -1]] for mask in masks.values()])
+    return bool(min(areas[value] / areas.total(), np.mean(corners == value)) > _MOSTLY)

@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 
 from convolva.data.files import is_image
-from convolva.data.formats.tree import MASK_HINT, Tree, shared_start
+from convolva.data.formats.tree import MASK_HINT, Tree, in_image_folder, shared_start
 from convolva.data.images import UnreadableImage, read_image
 
 _LOSSY = (".jpg", ".jpeg", ".jpe", ".jfif", ".heic", ".heif", ".avif")
@@ -53,7 +53,8 @@ def find_masks(images: Sequence[Path], root: Path, expected: bool = False) -> Ma
     certain, likely, look = set[Path](), set[Path](), cache(_look)
     for (place, word, _), group in groups.items():
         hinted, pairs = _is_hint(word), _paired(group, namesakes)
-        if expected and pairs and _NAMED.fullmatch(word):
+        laid_out = place == "folder" and all(in_image_folder(photo) for _, photo in pairs)
+        if (expected or (laid_out and word.startswith("mask"))) and pairs and _NAMED.fullmatch(word):
             certain.update(group)
             continue
         # One flat image in two is enough to go on, and spares ordinary data the decoding of more.

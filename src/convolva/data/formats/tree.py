@@ -250,6 +250,10 @@ def _as_uploaded(stem: str) -> str:
     return re.sub(r"[^-\w.]", "", name_key(stem).strip().replace(" ", "_"))
 
 
+def in_image_folder(file: Path) -> bool:
+    return bool(re.fullmatch(r"(jpeg)?(images?|imgs?)(tr|ts)?", name_key(file.parent.name)))
+
+
 def above(folder: Path) -> Path:
     """The parent, of `.` too."""
     return Path(os.path.normpath(folder / os.pardir))

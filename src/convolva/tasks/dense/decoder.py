@@ -13,6 +13,7 @@ from convolva.data.images import ImageSource, read_values
 from convolva.data.regions import Region
 from convolva.data.resize import Placement
 from convolva.data.tiles import Layout
+from convolva.errors import InputError
 from convolva.tasks.config import Config, Settings
 from convolva.tasks.decoder import Decoder, Predictions, Result
 from convolva.tasks.dense.measurements import COLUMNS, PixelSize, measurements
@@ -31,6 +32,11 @@ class Masked(Result):
     def mask(self) -> np.ndarray:
         """A number for each pixel of the upright original."""
 
+    @property
+    @abstractmethod
+    def size(self) -> tuple[int, int]:
+        """The width and height of that."""
+
     @abstractmethod
     def regions(self) -> Iterable[tuple[Cells, Region]]:
         """What gets a row of the table: its first cells, and its pixels."""
@@ -44,8 +50,13 @@ class Masked(Result):
 
         result.measure("plate.tif", pixel_size="0.05mm")[0]["area"]
         """
-        size = PixelSize.of(pixel_size) if isinstance(pixel_size, str) else pixel_size or PixelSize()
+        size = pixel_size or PixelSize() if isinstance(pixel_size, PixelSize | None) else PixelSize.of(str(pixel_size))
         values = None if image is None else read_values(image)
+        if values is not None and values.shape[:2] != self.size[::-1]:
+            raise InputError(
+                f"This answer is for {self.size[0]} x {self.size[1]} pixels, and that image has {values.shape[1]} x "
+                f"{values.shape[0]}. Give the one that was predicted."
+            )
         return [cells | measurements(region, size, values) for cells, region in self.regions()]
 
     def rows(self) -> list[Cells]:

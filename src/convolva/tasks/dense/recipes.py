@@ -38,14 +38,15 @@ class Needs:
     scales: np.ndarray  # for each measured image, the least at which its labels are well resolved
     scale: float  # for all of them together
     things: float  # in the median image
-    context: float  # pixels of the original that a crop has to span
+    context: float  # pixels of the original that a crop would best span,
+    whole: float  # and that it has to
     effort: float  # steps, for the square root of the images' area in small tiles
     words: str  # the reason for the scale, with a place for `size` at that scale
     size: float  # in pixels of the original
 
     def spanned(self, scale: float) -> float:
         """`context` in pixels of the input, as far as a crop affords it."""
-        return min(self.context * scale, TILES[0] - STEP / 2)
+        return min(max(min(self.context * scale, TILES[0] - STEP / 2), self.whole * scale), TILES[1] - STEP / 2)
 
     @property
     def framed(self) -> bool:
@@ -134,7 +135,7 @@ def _tile(measured: LabelSizes, scale: float, options: Options, kept: Resize | N
 def _scale(needed: float, side: float) -> float:
     """A little shrinking would blur for little gain, and an image that fills a tile gains nothing by more."""
     scale = min(max(needed, min(TILES[0] / side, 1)), 2)
-    return 1.0 if 0.7 < scale < 1.4 else round(scale, 2)
+    return 1.0 if 0.7 < scale < 1.4 else round(float(scale), 2)
 
 
 def _have_their_place(measured: LabelSizes) -> bool:

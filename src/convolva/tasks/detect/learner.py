@@ -19,7 +19,7 @@ from convolva.tasks.detect.decoder import class_logits
 from convolva.tasks.detect.head import FactorisedHead
 from convolva.tasks.detect.loss import class_loss, loss
 from convolva.tasks.detect.settings import DetectSettings
-from convolva.tasks.detect.tiling import TILE, tiling_for
+from convolva.tasks.detect.tiling import tile_for, tiling_for
 from convolva.tasks.spatial.crops import cropped
 from convolva.tasks.spatial.heads import PyramidHead
 from convolva.tasks.spatial.learner import Blobs, SpatialLearner
@@ -28,6 +28,7 @@ from convolva.tasks.spatial.recipes import (
     STEP,
     LabelSizes,
     backbone_for,
+    large_size,
     multiple,
     starting_recipe,
     wants_standardising,
@@ -76,9 +77,9 @@ class DetectLearner(SpatialLearner[DetectSettings]):
         small = min(np.percentile(shares, 20), *(np.median(shares[labels == label]) for label in set(labels)))
         share = LARGE_BACKBONE_SIDE if is_large(model) else 1
         needed = max(share * min(SMALL / small, USUAL_LIMIT), TINY / small)
-        large = np.percentile(shares, 95)
-        if tiling := tiling_for(measured, small, shares, options, choices):
-            size = (max(multiple(options.size or TILE), 2 * STEP),) * 2
+        large = large_size(shares, labels)
+        if tiling := tiling_for(measured, small, large, options, choices):
+            size = (tile_for(tiling, options),) * 2
             side = float(np.median(measured.sizes.max(1))) * tiling.scale
             crops = int(np.clip(np.mean(measured.sizes.prod(1)) * tiling.scale**2 / size[0] ** 2, 1, MOST_CROPS))
         else:

@@ -13,20 +13,23 @@ if TYPE_CHECKING:
     from convolva.tasks.choices import Choices
     from convolva.tasks.options import Options
 
-TILE = 384  # pixels a side
+TILE, LARGEST_TILE = 384, 768  # pixels a side
 LOST = 12 / 640  # of an image's side: an object under it has too few pixels in an input of the usual size
-RESOLVED = 20  # pixels across that tiles give a small object, if the original has as many
+RESOLVED, LEAST = 20, 12  # pixels across that tiles give a small object, and beside large ones, if it has as many
 
 
-def tiling_for(
-    measured: LabelSizes, small: float, shares: np.ndarray, options: Options, choices: Choices
-) -> Tiling | None:
+def tiling_for(measured: LabelSizes, small: float, large: float, options: Options, choices: Choices) -> Tiling | None:
     """Sizes are shares of an image's longer side. A `--size` asks for whole images, as it always has."""
     if choices.kept:
         return choices.kept.tiling if choices.kept.tiled else None
     side = float(np.median(measured.sizes.max(1)))
-    large = float(np.percentile(shares, 95)) * side
-    scale = min(RESOLVED / (small * side), 1, TILE / 2 / large)
+    scale = min(RESOLVED / (small * side), 1, max(TILE / 2 / large, LEAST / small) / side)
     if options.size or small >= LOST or scale * side <= LARGEST:
         return None
-    return Tiling(round(float(scale), 2) or 0.01, min(max(multiple(large * scale + STEP), 2 * STEP), TILE // 2))
+    overlap = min(max(multiple(large * side * scale + STEP), 2 * STEP), LARGEST_TILE // 2)
+    return Tiling(round(float(scale), 2) or 0.01, overlap)
+
+
+def tile_for(tiling: Tiling, options: Options) -> int:
+    """Its side. Every object that is no larger than the overlap lies whole in some tile."""
+    return max(multiple(options.size), 2 * STEP) if options.size else max(TILE, 2 * tiling.overlap)

@@ -58,6 +58,10 @@ class Segmentation(Masked, Detection):
             found.region.paint(numbers, number)
         return numbers
 
+    @property
+    def size(self) -> tuple[int, int]:
+        return vars(self)["shape"][::-1]
+
     def mask_image(self, config: Config) -> Image.Image:
         return Image.fromarray(self.mask)
 

@@ -18,7 +18,7 @@ from convolva.tasks.dense.recipes import Needs, dense_recipe
 from convolva.tasks.segment.grouping import ACROSS, CLASSES, FOREGROUND, RADIUS
 from convolva.tasks.segment.settings import SegmentSettings
 from convolva.tasks.segment.targets import centre_targets
-from convolva.tasks.spatial.recipes import LabelSizes
+from convolva.tasks.spatial.recipes import LabelSizes, large_size
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -35,7 +35,8 @@ if TYPE_CHECKING:
     from convolva.tasks.recipe import Recipe
 
 TYPICAL, SMALL = 32, 12  # pixels across that the input leaves the median object, and gives a small one
-CONTEXT = 3  # large objects, that a crop spans
+LARGE, LEAST = 200, 9  # the most that it enlarges a large one to, unless a small one would have less than this
+CONTEXT, ROOM = 3, 1.2  # large objects that a crop spans at best, and at least
 OFFSET_WEIGHT, RADIUS_WEIGHT = 1.0, 0.5
 _MEASURED = 50  # objects of an image
 
@@ -48,13 +49,15 @@ class SegmentLearner(DenseLearner[SegmentSettings]):
     def propose(cls, dataset: Dataset, statistics: DatasetStatistics, options: Options, choices: Choices) -> Recipe:
         measured = LabelSizes.of(dataset)
         each = [_diameters(sample, *size) for sample, size in zip(measured.samples, measured.sizes, strict=True)]
-        small, typical, large = np.percentile(np.concatenate(each), (20, 50, 95))
+        diameters, labels = (np.concatenate(part) for part in zip(*each, strict=True))
+        (small, typical), large = np.percentile(diameters, (20, 50)), large_size(diameters, labels)
         needs = Needs(
             measured,
-            scales=TYPICAL / np.array(list(map(np.median, each))),
-            scale=max(min(TYPICAL / typical, 1), SMALL / small),
+            scales=TYPICAL / np.array([np.median(own) for own, _ in each]),
+            scale=max(min(TYPICAL / typical, 1), min(SMALL / small, LARGE / large), LEAST / small),
             things=float(np.median([len(sample.objects) for sample in measured.samples])),
             context=CONTEXT * large,
+            whole=ROOM * large,
             effort=50,
             words="the median object is then {:.0f} pixels across",
             size=typical,
@@ -109,7 +112,11 @@ class SegmentLearner(DenseLearner[SegmentSettings]):
         return total + (errors * weights).sum() / weights.sum().clamp(min=1)
 
 
-def _diameters(sample: Sample, width: int, height: int) -> np.ndarray:
-    """Of discs with the areas of some of its objects."""
-    objects = sample.objects[:: 1 + len(sample.objects) // _MEASURED]
-    return 2 * np.sqrt(np.array([max(region.area, 1) for region in regions_of(objects, width, height)]) / np.pi)
+def _diameters(sample: Sample, width: int, height: int) -> tuple[np.ndarray, list[str]]:
+    """Of discs with the areas of its objects, and their classes. The others' fill their boxes as these do."""
+    objects, step = sample.objects, 1 + len(sample.objects) // _MEASURED
+    boxes = np.array([one.box.area if one.box else 1 for one in objects])
+    areas = np.array([max(region.area, 1) for region in regions_of(objects[::step], width, height)])
+    estimates = boxes * np.median(areas / boxes[::step])
+    estimates[::step] = areas
+    return 2 * np.sqrt(estimates / np.pi), list(sample.classes)

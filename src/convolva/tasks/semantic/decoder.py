@@ -49,6 +49,10 @@ class PixelClasses(Masked):
         shape, lengths, classes = vars(self)["runs"]
         return np.repeat(classes, lengths).reshape(shape)
 
+    @property
+    def size(self) -> tuple[int, int]:
+        return vars(self)["runs"][0][::-1]
+
     def counts(self) -> dict[str, int]:
         return dict(self.areas)
 

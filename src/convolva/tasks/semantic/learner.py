@@ -36,7 +36,8 @@ if TYPE_CHECKING:
     from convolva.tasks.recipe import Recipe
 
 THIN = 6  # pixels thick that the input leaves a thin region, if the original has as many
-_COUNTED = 30  # images, whose regions are counted
+THIN_SHARE = 0.15  # of a class's outlines, which are those of its thin regions
+_MEASURED = 30  # regions of a class in an image
 FIRST_ODDS = -2.0  # the logit of each class against the background, which most pixels are
 
 
@@ -53,23 +54,25 @@ class SemanticLearner(DenseLearner[SemanticSettings]):
         refuse_background(dataset.names, options.recall or (), "--recall")
         measured = LabelSizes.of(dataset)
         images = [_classes(one, *size) for one, size in zip(measured.samples, measured.sizes, strict=True)]
-        thicknesses = [list(map(_thickness, classes)) for classes in images]
-        thin = float(np.percentile(np.concatenate(thicknesses), 20))
+        pieces = [{name: _pieces(region) for name, region in classes.items()} for classes in images]
+        by_class = (np.hstack([own[name] for own in pieces if name in own]) for name in set().union(*pieces))
+        thin = min(_thickness(one, THIN_SHARE) for one in by_class)
         needs = Needs(
             measured,
-            scales=THIN / np.array(list(map(np.median, thicknesses))),
+            scales=THIN / np.array([_thickness(np.hstack(list(own.values())), 0.5) for own in pieces]),
             scale=min(THIN / thin, 1),
-            things=float(
-                np.median([sum(len(one.pieces()) for one in some) for some in images[:: 1 + len(images) // _COUNTED]])
-            ),
+            things=float(np.median([sum(one[2].sum() for one in own.values()) for own in pieces])),
             context=np.inf,
+            whole=0,
             effort=22,
-            words="thin regions are then {:.0f} pixels thick",
+            words="thin regions are then {:.1f} pixels thick",
             size=thin,
         )
         model = options.model or cls.small_backbone
         recipe, crop = dense_recipe(dataset, options, choices, needs, model, "dice", lr=2e-3)
-        return replace(recipe, settings=asdict(SemanticSettings(coarsest=32, crop=crop)))
+        # On a surface with no way up, texture tells the classes, and the last stage costs a third of the time.
+        settings = SemanticSettings(coarsest=16 if recipe.augmentation.flip_vertical else 32, crop=crop)
+        return replace(recipe, settings=asdict(settings))
 
     @staticmethod
     def head(config: Config, settings: SemanticSettings, backbone: nets.Network) -> Head:
@@ -103,11 +106,19 @@ class SemanticLearner(DenseLearner[SemanticSettings]):
         return cross_entropy + sum(part.sum() / max(len(part), 1) for part in (by_batch, by_image)) / 2
 
 
-def _classes(sample: Sample, width: int, height: int) -> list[Region]:
+def _classes(sample: Sample, width: int, height: int) -> dict[str, Region]:
     regions = list(zip(sample.objects, regions_of(sample.objects, width, height), strict=True))
-    return [Region.union(region for one, region in regions if one.label == name) for name in set(sample.classes)]
+    return {name: Region.union(region for one, region in regions if one.label == name) for name in set(sample.classes)}
 
 
-def _thickness(region: Region) -> float:
-    """Twice its area over its perimeter, which for a ribbon is its width."""
-    return 2 * region.area / perimeter(region.bitmap()) if region else 1.0
+def _pieces(region: Region) -> np.ndarray:
+    """Rows with the area and the perimeter of some of its connected pieces, and for how many each stands."""
+    pieces = list(region.pieces())
+    step = 1 + len(pieces) // _MEASURED
+    return np.array([(one.area, perimeter(one.bitmap()), step) for one in pieces[::step]] or [(1, 2, 1)]).T
+
+
+def _thickness(pieces: np.ndarray, share: float) -> float:
+    """Twice the area over the perimeter, which is a ribbon's width. A long crack weighs much, and a speck little."""
+    areas, perimeters, counts = pieces
+    return float(np.quantile(2 * areas / perimeters, share, weights=perimeters * counts, method="inverted_cdf"))

@@ -73,6 +73,13 @@ class LabelSizes:
         return rows, columns
 
 
+def large_size(sizes: np.ndarray, labels: np.ndarray) -> float:
+    """What a model has to span. A few large objects count if they are a class, or have half of the objects' area."""
+    by_class = (np.percentile(sizes[labels == label], 75) for label in set(labels))
+    by_area = np.quantile(sizes, 0.5, weights=sizes**2, method="inverted_cdf")
+    return float(max(np.percentile(sizes, 95), *by_class, by_area))
+
+
 def backbone_for(dataset: Dataset, small: str, options: Options, choices: Choices) -> str:
     return backbone(small, options, choices if len(dataset.samples) <= MANY else Choices())
 
