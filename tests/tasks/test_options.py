@@ -16,7 +16,7 @@ def test_numpys_numbers_are_numbers():
 @pytest.mark.parametrize("name", [field.name for field in fields(Options)])
 def test_every_option_refuses_a_value_of_another_kind(name):
     with pytest.raises(InputError, match="must be"):
-        Options.checked({name: [[1]]})
+        Options.checked({name: [1.5]})
 
 
 @pytest.mark.parametrize(
