@@ -50,10 +50,16 @@ def test_a_side_view_that_faces_both_ways_is_mirrored_but_not_turned():
     assert found.rotate < 45
 
 
-def test_an_animal_that_keeps_to_one_side_is_flipped_along_its_heading():
-    found = symmetry(posed(FROM_ABOVE, 60), TWINS)
+def test_an_animal_seen_from_above_may_turn_though_it_never_did():
+    assert symmetry(posed(FROM_ABOVE, 2), TWINS) == Symmetry(180, mirror=True)
+    fish = np.array([1, 0.6, 0.6, -1])  # from the side, where one fin hides the other
+    assert symmetry(posed(fish, 2), TWINS).rotate == MILD
+
+
+def test_three_points_that_keep_to_one_heading_are_flipped_along_it():
+    found = symmetry(posed(FROM_ABOVE, 60)[:, :3], TWINS[:3])
     assert (found.mirror, found.flip_vertical) == (False, True)
-    assert 30 < found.rotate < 60
+    assert 30 < found.rotate < 70
 
 
 def test_points_on_separate_things_before_a_fixed_camera_are_not_taken_for_a_subject_that_turns():

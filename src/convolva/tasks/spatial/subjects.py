@@ -43,7 +43,8 @@ def augmentation_for(
         flips = ", and name no left and right pairs"
     else:
         flips = f", and {'look' if found.mirror or found.flip_vertical else 'do not look'} the same when flipped"
-    return replace(AUGMENTATION, **asdict(found)), f"the labels turn about this far{flips}"
+    turns = "could face any way" if found.rotate == 180 else "turn about this far"
+    return replace(AUGMENTATION, **asdict(found)), f"the labels {turns}{flips}"
 
 
 def window_for(size: Size, subject: float, options: Options) -> list[int] | None:

@@ -19,6 +19,7 @@ MILD = 10.0  # degrees, which suit any subject
 # Limits on the turn between two poses that nine pairs in ten stay within:
 UPRIGHT = 45  # below this, the subject has a way up
 EVERY_WAY = 135
+TILTED, BILATERAL = 30, 0.4  # degrees from upright of a body's axis, and the difference between its two sides
 SLACK = 0.02  # of difference in shape, for a rigid subject whose poses hardly differ
 
 
@@ -41,6 +42,9 @@ def symmetry(points: np.ndarray, twins: Sequence[int]) -> Symmetry:
     if len(pairs) < FEWEST * (FEWEST - 1) / 2:
         return Symmetry()
 
+    if twins and _is_seen_from_above(poses, twins):
+        return Symmetry(180.0, mirror=True)
+
     # A turn of the scene turns the line between any two points. Points on separate things move without one.
     spread = min(map(_spread, [pairs, *_line_turns(poses)]))
     rotate = 180.0 if spread > EVERY_WAY else max(MILD, float(round(spread / 2)))
@@ -56,6 +60,18 @@ def symmetry(points: np.ndarray, twins: Sequence[int]) -> Symmetry:
     if plausible(-poses.conj()):
         return Symmetry(rotate, mirror=True)
     return Symmetry(rotate, flip_vertical=bool(spread >= UPRIGHT) and plausible(poses.conj()))
+
+
+def _is_seen_from_above(poses: np.ndarray, twins: Sequence[int]) -> bool:
+    """Then the subject can face any way, however still it kept while it was labelled.
+
+    Its left mirrors its right from the front too, but there the axis between them is upright.
+    """
+    poses = poses[np.isfinite(poses).sum(1) >= 4]
+    swapped, unswapped = (np.diag(_similarities(-one.conj(), poses)) for one in (poses[:, list(twins)], poses))
+    bilateral = _difference(swapped) < np.minimum(BILATERAL, _difference(unswapped) / 2)
+    tilted = np.abs(np.angle(swapped, deg=True)) / 2 > TILTED
+    return bool(np.count_nonzero(bilateral & tilted) > len(poses) / 2)
 
 
 def _spread(turns: np.ndarray) -> float:
