@@ -31,12 +31,15 @@ class Scenes:
         self._kept, self._locks = set[int](), [threading.Lock() for _ in sources]
 
     def warped(self, indices: Sequence[int] | np.ndarray, warp: Warp) -> np.ndarray:
-        """A batch of crops. The warp's matrices start from the scaled images."""
+        """A batch of crops. The warp's matrices start from the scaled images. Half have no grey around their image."""
         height, width = warp.out_size
         seen = inverse_map(warp.matrices) @ [[0, width, 0, width], [0, 0, height, height], [1, 1, 1, 1]]
         corners = np.floor(seen.min(2)).astype(int) - 1
         across, down = (np.ceil(seen.max(2)).astype(int) + 1 - corners).max(0)
         parts = [self._part(index, x, y, across, down) for index, (x, y) in zip(indices, corners, strict=True)]
+        for part, index, (x, y) in zip(parts, indices, corners, strict=True):
+            if (x + y) % 2:
+                _blank_beyond(part, -x, -y, *self.placements[index].inner_size)
         matrices = [shifted_map(matrix, corner, (0, 0)) for matrix, corner in zip(warp.matrices, corners, strict=True)]
         return replace(warp, matrices=np.stack(matrices)).images(np.stack(parts))
 
@@ -69,3 +72,12 @@ class Scenes:
                 (band,) = scene.cut([(0, row * _BLOCK)], (_BLOCK, across * _BLOCK))
                 self._blocks.write(self._firsts[index] + row * across, np.stack(np.split(band, across, 1)))
             self._kept.add(index)
+
+
+def _blank_beyond(part: np.ndarray, left: int, top: int, width: int, height: int) -> None:
+    """Around the image, its usual colour in place of grey. Where fields are stitched, edges cut objects like that."""
+    place = np.s_[max(top, 0) : max(top + height, 0), max(left, 0) : max(left + width, 0)]
+    if 0 < (inside := part[place]).size < part.size:
+        kept = inside.copy()
+        part[:] = np.median(kept[::8, ::8], (0, 1))
+        part[place] = kept

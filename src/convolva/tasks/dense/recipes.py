@@ -76,6 +76,8 @@ def dense_recipe(
         scale, pixels = max(size) / side, math.prod(size)
     batch = int(np.clip(STEP_PIXELS // math.prod(window), *BATCHES))
     seen = batch * np.clip(needs.effort * math.sqrt(count * pixels) / TILES[0], *STEPS) * (3 if scratch else 1)
+    if tiled:  # large crops show more at each step
+        seen /= max(math.prod(window) * batch / STEP_PIXELS, 1) ** 0.75
     # An epoch covers the images once, unless that would leave it few steps, or the run few epochs.
     crops = min(max(round(pixels / math.prod(window)), math.ceil(FEW * batch / count)), int(seen / (FEW * count)) or 1)
     usual = max(round(seen / (count * crops if tiled else count)), 3)
