@@ -5,6 +5,7 @@ crossing.
 """
 
 import json
+import os
 import subprocess
 import sys
 import time
@@ -13,6 +14,7 @@ from pathlib import Path
 import av
 import numpy as np
 from PIL import Image, ImageDraw
+from processes import TUNED_MALLOC
 from segmentation import convolva, trained
 
 HERE = Path(__file__).parent
@@ -61,7 +63,11 @@ def speed(data, scratch):
     print(f"Convolva: {seconds:.1f} s for {len(found):,} frames, which play for {found[-1]['time']:.1f} s")
     for precision in ("float32", "bfloat16"):
         began = time.perf_counter()
-        subprocess.run([sys.executable, HERE / "peers/video_loop.py", model, video, precision], check=True)
+        subprocess.run(
+            [sys.executable, HERE / "peers/video_loop.py", model, video, precision],
+            check=True,
+            env=os.environ | TUNED_MALLOC,
+        )
         print(f"PyAV and PyTorch in {precision}: {time.perf_counter() - began:.1f} s")
     (stills := scratch / "stills").mkdir(exist_ok=True)
     with av.open(video) as container:
@@ -90,7 +96,7 @@ def film(path, images):
         stream = container.add_stream("libx264", 30, options={"preset": "veryfast"})
         for index, image in enumerate(images):
             if not index:
-                stream.width, stream.height = image.size
+                stream.codec_context.width, stream.codec_context.height = image.size
             container.mux(stream.encode(av.VideoFrame.from_image(image)))
         container.mux(stream.encode())
 

@@ -18,9 +18,10 @@ def film(path, frames, codec="libx264", layout="yuv420p", times=None, turn=None,
     """At 25 frames a second, or at these `times`. `turn` is degrees anticlockwise and a flip, and `sound` seconds."""
     with av.open(path, "w", container_options=muxing) as container:
         stream = container.add_stream(codec, 25, options=options)
-        stream.height, stream.width, stream.pix_fmt = *frames[0].shape[:2], layout
+        context = stream.codec_context
+        context.height, context.width, context.pix_fmt = *frames[0].shape[:2], layout
         if times:
-            stream.codec_context.time_base = Fraction(1, 1000)
+            context.time_base = Fraction(1, 1000)
         if turn:
             stream.set_display_rotation(turn[0], hflip=turn[1])
         audio = container.add_stream("aac", 8000, layout="mono") if sound else None

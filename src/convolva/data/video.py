@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import threading
 from bisect import bisect_right
+from collections import deque
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
@@ -87,11 +88,11 @@ def frames_of(video: Video, every: int = 1) -> Iterator[Frame]:
                 if isinstance(picture, str):
                     yield _broken(video, number, picture)
                     continue
-                if picture.time is None:  # a bare stream has only a rate
+                if picture.pts is None:  # a bare stream has only a rate
                     time = 0.0 if time is None else time + _interval(stream)
                 else:
-                    origin = picture.time if origin is None else origin
-                    time = picture.time - origin
+                    origin = picture.pts if origin is None else origin
+                    time = float((picture.pts - origin) * (stream.time_base or 0))
                 if number % every == 0:
                     yield _frame(video, number, round(time, 6), picture)
             if number < 0:
@@ -137,6 +138,16 @@ def frames_at(video: Video, numbers: Collection[int]) -> Iterator[Frame]:
 def _pictures(container: InputContainer, stream: VideoStream) -> Iterator[VideoFrame | str]:
     """In place of one that is lost, why."""
     reached, whole = 0.0, True  # seconds, in any of the streams, since the sound may outlast the picture
+    stamps: deque[int | None] = deque()
+
+    def in_order(pictures: list[VideoFrame | str]) -> Iterator[VideoFrame | str]:
+        """AVI has only the times at which packets are decoded. Those are the times of the pictures, in turn."""
+        for picture in pictures:
+            stamp = stamps.popleft() if stamps else None
+            if stamp is not None and not isinstance(picture, str):
+                picture.pts = stamp
+            yield picture
+
     try:
         for packet in container.demux():
             if packet.size and (stamp := packet.dts if packet.pts is None else packet.pts) is not None:
@@ -145,10 +156,11 @@ def _pictures(container: InputContainer, stream: VideoStream) -> Iterator[VideoF
                 whole = not packet.is_corrupt
                 # Half of a packet would be decoded, with the rest of its picture made up.
                 if whole or container.format.name == "mpegts":
-                    yield from _decoded(stream, packet)
+                    stamps.extend([packet.dts] * (container.format.name == "avi"))
+                    yield from in_order(_decoded(stream, packet))
     except pyav().FFmpegError:
         whole = False
-    yield from _decoded(stream, None)
+    yield from in_order(_decoded(stream, None))
     if not whole or 0 < reached < _stated_end(container, stream) - max(_SLACK, 2 * _interval(stream)):
         yield "the file ends in the middle of the video"
 

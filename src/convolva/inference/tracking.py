@@ -11,6 +11,7 @@ from collections import Counter, deque
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import count, groupby
+from statistics import median
 from typing import Any
 
 import numpy as np
@@ -92,7 +93,8 @@ class Tracker:
     def __init__(self) -> None:
         self._tracks: list[_Track] = []
         self._ids, self._now = count(1), -1
-        self._time = self._elapsed = 0.0
+        self._time, self._interval = 0.0, 1 / 30  # the usual seconds between frames,
+        self._intervals: deque[float] = deque(maxlen=15)  # of these
 
     def follow(self, answers: Iterable[Answer]) -> Iterator[Answer]:
         held: deque[tuple[Answer, list[_Track]]] = deque()
@@ -106,17 +108,15 @@ class Tracker:
                 self._confirm(track)
         yield from (_with_ids(*one) for one in held)
 
-    @property
-    def _interval(self) -> float:
-        """The usual seconds between frames."""
-        return self._elapsed / self._now if self._elapsed else 1 / 30
-
     def _update(self, objects: Sequence[DetectedObject], frame: Frame) -> list[_Track]:
         """The track of each object."""
-        passed = max((frame.time or 0) - self._time, 0) if self._now >= 0 else 0
-        self._now, self._time, self._elapsed = self._now + 1, frame.time or 0, self._elapsed + passed
+        passed = max((frame.time or 0) - self._time, 0) if self._now >= 0 else 0.0
+        self._intervals.extend([passed] * bool(passed))
+        usual = median(self._intervals or [self._interval])
         for track in self._tracks:
-            track.motion.predict(passed / self._interval if passed else 1)
+            track.motion.velocity *= usual / self._interval
+            track.motion.predict(passed / usual or 1)
+        self._now, self._time, self._interval = self._now + 1, frame.time or 0, usual
         owners = self._observe(_Sightings.of(objects, frame)) if objects else []
         for track in self._tracks:
             if not track.id and track.sightings >= (SIGHTINGS if self._interval < _LONG_INTERVAL else 1):

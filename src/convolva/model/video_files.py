@@ -35,9 +35,9 @@ class VideoWriter:
         self._container = self._av.open(self._file, "w", "mp4")
         self._container.metadata["comment"] = _SIGNATURE
         self._stream = self._container.add_stream("libx264", 30, options=_OPTIONS)
-        self._stream.width, self._stream.height = width + width % 2, height + height % 2
-        self._stream.pix_fmt = "yuv420p"
-        self._stream.time_base = self._stream.codec_context.time_base = Fraction(1, _TICKS)
+        codec = self._stream.codec_context
+        codec.width, codec.height, codec.pix_fmt = width + width % 2, height + height % 2, "yuv420p"
+        self._stream.time_base = codec.time_base = Fraction(1, _TICKS)
         self._last, self._interval = -1, _TICKS // 30
 
     def write(self, image: Image.Image, time: float) -> None:

@@ -149,7 +149,7 @@ def test_coco_keypoints_are_unlabelled_hidden_or_visible(root):
     small = {"bbox": [0, 0, 5, 5], "keypoints": [1, 1, 2] * 3}
     large = {"bbox": [0, 0, 50, 50], "keypoints": [0, 0, 0, 5, 6, 1, 7, 8, 2]}
     dataset = read(root, "k.json", coco([small, large], categories=[person]))
-    assert (dataset.kind, dataset.mirror, dataset.as_boxes().names) == ("points", (0, 2, 1), ("person",))
+    assert (dataset.kind, dataset.mirror, dataset.names) == ("poses", (0, 2, 1), ("person",))
     assert [(p.name, p.x, p.visible) for p in dataset.samples[0].subject.points] == [
         ("left_eye", 5, False),
         ("right_eye", 7, True),

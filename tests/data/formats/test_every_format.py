@@ -72,7 +72,7 @@ def labels_of(dataset, kind):
 def test_every_format_has_a_writer():
     sets = classes_as({"a.jpg": "x"}), boxes_as({"a.jpg": [("x", 1, 1, 2, 2)]}), points_as({"a.jpg": {"x": (1, 1)}})
     covered = {name.partition(",")[0] for formats in sets for name in formats}
-    assert {form.name for form in FORMATS} - covered == {"IDX"}  # which holds its own images
+    assert {form.name for form in FORMATS} - covered == {"IDX", "SLEAP"}  # which may hold their own images
 
 
 @pytest.mark.parametrize("kind", KINDS)

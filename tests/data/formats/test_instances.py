@@ -104,7 +104,7 @@ def test_every_object_keeps_its_own_box_and_keypoints(tmp_path, format):
         write_coco(tmp_path, [SMALL, LARGE])
     else:
         write_yolo(tmp_path, map(as_yolo, [SMALL, LARGE]), "kpt_shape: [2, 3]\nkpt_names: [nose, tail]")
-    dataset = read_dataset(tmp_path)
+    dataset = read_dataset(tmp_path, "points")
     small, large = dataset.samples[0].instances
     assert [*small.box, *large.box] == pytest.approx([8, 6, 24, 18, 40, 15, 70, 45])
     assert [[(p.name, round(p.x), round(p.y), p.visible) for p in one.points] for one in (small, large)] == [

@@ -67,8 +67,8 @@ def deeplabcut(root):
 def sleap(root, written=None, frames=FRAMES, name="labels.v001.slp", **options):
     if not (root / "clip.mp4").exists():
         film(root / "clip.mp4", pictures(20), g="6")
-    skeleton = sleap_io.Skeleton(NAMES, symmetries=[("port", "starboard")])
-    video = sleap_io.Video(written or str(root / "clip.mp4"), open_backend=not written)
+    skeleton = sleap_io.Skeleton(list(NAMES), symmetries=[("port", "starboard")])
+    video = sleap_io.Video(written or str(root / "clip.mp4"), open_backend=not isinstance(written, str))
     labelled = [
         sleap_io.LabeledFrame(video, number, [sleap_io.Instance.from_numpy(one - 0.5, skeleton) for one in frame])
         for number, frame in zip(frames, POINTS, strict=True)

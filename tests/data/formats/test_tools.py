@@ -211,7 +211,7 @@ def test_deeplabcut_animals_are_instances_unless_the_task_is_landmarks(read):
     files = {"CollectedData_me.csv": table(*rows)}
     animals = read(files).samples[0].instances
     assert [[(point.name, point.x) for point in one.points] for one in animals] == [
-        [("snout", 1), ("feeder", 5)],
+        [("snout", 1)],
         [("snout", 3)],
     ]
     assert read(files, kind="points").names == ("one snout", "two snout", "single feeder")

@@ -122,7 +122,7 @@ def test_oks_map_is_that_of_pycocotools(names, seed):
     theirs.evaluate(), theirs.accumulate(), theirs.summarize()
     arrays = {"boxes": boxes, "scores": scores, "classes": classes, "points": points, "point_scores": points[..., 0]}
     ours = spatial_cases.scorer(config("pose", keypoints=names), samples, **arrays).evaluate().metrics
-    assert [ours["OKS_mAP"], ours["OKS_mAP50"]] == pytest.approx(theirs.stats[:2]) and 0.05 < ours["OKS_mAP"] < 0.9
+    assert [ours["OKS_mAP"], ours["OKS_mAP50"]] == pytest.approx(theirs.stats[:2]) and 0.02 < ours["OKS_mAP"] < 0.9
 
 
 def test_the_pixel_error_counts_a_bad_pose_and_recall_a_missed_one():

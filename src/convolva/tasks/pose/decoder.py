@@ -105,7 +105,7 @@ class PoseDecoder(Decoder[PoseSettings]):
         rows, logits = (cells.rows_at(xp, cells.flatten(xp, one), at) for one in (parts.objects, parts.centres))
         boxes, rough = guesses(xp, rows, centres[at], self.settings.reach)
         sides, classes = xp.amax(boxes[..., 2:] - boxes[..., :2], -1), xp.argmax(logits, -1)
-        points, point_scores = self._refined(xp, parts, rough, sides)
+        points, point_scores = self._refined(xp, parts, rough, sides, scores)
 
         owned = cells.constant(xp, self._owned, scores)[classes]
         owned = owned / owned.sum(-1)[..., None]
@@ -123,7 +123,7 @@ class PoseDecoder(Decoder[PoseSettings]):
         arrays = {"boxes": boxes, "classes": classes, "points": points, "point_scores": point_scores}
         return {"scores": scores, **{name: ranked(array) for name, array in arrays.items()}}
 
-    def _refined(self, xp: ModuleType, parts: Maps, rough: Array, sides: Array) -> tuple[Array, Array]:
+    def _refined(self, xp: ModuleType, parts: Maps, rough: Array, sides: Array, sure: Array) -> tuple[Array, Array]:
         """Points (images, objects, keypoints, 2) and their scores. Where no peak fits, the guess stays."""
         size, (_, count, rows, columns) = self.config.shape[1:], parts.points.shape
         stride = cells.stride(parts.points, size)
@@ -135,6 +135,8 @@ class PoseDecoder(Decoder[PoseSettings]):
         spreads = xp.clip(TRUST * sides, stride, None)[..., None, None]
         across, down = ((places[:, None, ..., axis] - rough[..., axis, None]) / spreads for axis in (0, 1))
         fits = heights[:, None] * xp.exp(-(across * across + down * down) / 2)
+        claims = fits * sure[..., None, None]  # a hidden point must not take a neighbour's peak
+        fits = fits * (3 * claims >= xp.amax(claims, 1)[:, None])
         scores, best = xp.amax(fits, -1), xp.swapaxes(xp.argmax(fits, -1), 1, 2)
         exact = xp.swapaxes(cells.along(xp, places, xp.stack([best, best], -1), 2), 1, 2)
         return xp.where((scores >= FLOOR)[..., None], exact, rough), scores * (scores >= FLOOR)

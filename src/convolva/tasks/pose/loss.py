@@ -46,7 +46,7 @@ def loss(maps: Sequence[Tensor], targets: Mapping[str, Tensor], size: cells.Size
     images, _ = trained.nonzero(as_tuple=True)
     box, pose = boxes[trained], points[trained][..., :2]
     near = _around((box[:, :2] + box[:, 2:]) / 2, images, parts.centres[:, :1], size, CENTRE_SPREAD)
-    heat = torch.zeros_like(parts.centres).flatten(2)
+    heat = parts.centres.new_zeros(parts.centres.shape).flatten(2)
     places = (images * heat.shape[1] + targets["classes"][trained])[:, None] * heat.shape[2] + near.cell
     heat.view(-1).scatter_reduce_(0, places.flatten(), near.heat.flatten(), "amax")
     total = _focal(parts.centres, heat, crowds)
