@@ -1,9 +1,10 @@
 """Timing whole processes, start-up included."""
 
+import json
 import os
+import resource
 import subprocess
 import sys
-import tempfile
 import time
 from dataclasses import dataclass
 
@@ -22,13 +23,15 @@ class Finished:
 
 
 def run(*command, **environment):
-    with tempfile.TemporaryFile("w+") as output:
-        began = time.perf_counter()
-        process = subprocess.Popen([str(word) for word in command], stdout=output, env=os.environ | environment)
-        _, status, usage = os.wait4(process.pid, 0)
-        seconds, process.returncode = time.perf_counter() - began, os.waitstatus_to_exitcode(status)
-        if process.returncode:
-            raise subprocess.CalledProcessError(process.returncode, command)
-        output.seek(0)
-        megabytes = usage.ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10)
-        return Finished(seconds, megabytes, output.read(), usage.ru_utime + usage.ru_stime)
+    """From a small process of its own, because on Linux a child's peak memory starts at its parent's."""
+    measuring = [sys.executable, __file__, *map(str, command)]
+    printed = subprocess.run(measuring, stdout=subprocess.PIPE, env=os.environ | environment, check=True).stdout
+    return Finished(*json.loads(printed))
+
+
+if __name__ == "__main__":
+    began = time.perf_counter()
+    output = subprocess.run(sys.argv[1:], stdout=subprocess.PIPE, text=True, check=True).stdout
+    seconds, usage = time.perf_counter() - began, resource.getrusage(resource.RUSAGE_CHILDREN)
+    megabytes = usage.ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10)
+    print(json.dumps([seconds, megabytes, output, usage.ru_utime + usage.ru_stime]))

@@ -6,29 +6,24 @@ use the model of nuclei, or any other that is there), nuts, tiles, and peer (whi
 
 import csv
 import json
-import os
 import runpy
 import shutil
 import subprocess
 import sys
-import time
 from collections import defaultdict
 from pathlib import Path
 
 import numpy as np
 from PIL import Image
+from processes import CONVOLVA, run
 
 HERE = Path(__file__).parent
 
 
 def convolva(*arguments):
     """What it printed, its seconds and its peak memory in GB."""
-    began = time.perf_counter()
-    process = subprocess.Popen([sys.executable, "-m", "convolva", *map(str, arguments)], stdout=subprocess.PIPE)
-    printed, (_, status, usage) = process.stdout.read().decode(), os.wait4(process.pid, 0)
-    if status:
-        sys.exit(f"convolva {arguments[0]} failed")
-    return printed, time.perf_counter() - began, usage.ru_maxrss / 1e6
+    finished = run(*CONVOLVA, *arguments)
+    return finished.output, finished.seconds, finished.peak_megabytes / 1024
 
 
 def trained(data, out, task):

@@ -122,8 +122,7 @@ class Scored:
         return self._with(notes=[*self.evaluation.notes, *notes])
 
     def _inflated(self, variance: float) -> Scored:
-        yardstick, metrics, intervals = self.scorer.yardstick(), self.evaluation.metrics, {}
-        errors = (*yardstick.errors, *yardstick.judged * self.scorer.lower_is_better)
+        metrics, intervals, errors = self.evaluation.metrics, {}, self.scorer.unbounded
         for name, ends in self.evaluation.intervals.items():
             low, high = inflated(ends, metrics[name], variance, share=name not in errors)
             intervals[name] = max(low, 0.0), high if name in errors else min(high, 1.0)

@@ -62,6 +62,7 @@ class Scorer(TaskPart[Settings], ABC):
     """
 
     lower_is_better = False  # of the headline metric
+    unbounded = ("pixel_error", "count_error")  # any other metric that has an interval is a share
 
     def __init__(self, config: Config) -> None:
         super().__init__(config)

@@ -14,13 +14,12 @@ from spatial_cases import SIZE, blank_maps, config, sample
 
 from convolva.data.augment import Augmentation
 from convolva.data.records import Box, Instance, Keypoint
+from convolva.inference.scoring import Scored
 from convolva.tasks.pose.decoder import PoseDecoder
 from convolva.tasks.pose.learner import PoseLearner
 
-PERSON = [
-    "nose",
-    *(f"{side}_{part}" for part in "eye ear shoulder elbow wrist hip knee ankle".split() for side in ("left", "right")),
-]
+SIDED = "eye", "ear", "shoulder", "elbow", "wrist", "hip", "knee", "ankle"
+PERSON = ["nose", *(f"{side}_{part}" for part in SIDED for side in ("left", "right"))]
 
 
 def animal(label, *points):
@@ -132,3 +131,15 @@ def test_the_pixel_error_counts_a_bad_pose_and_recall_a_missed_one():
         spatial_cases.scorer(config("pose"), samples, points=[[[[13, 14], [50, 25]]]], **arrays).evaluate().metrics
     )
     assert (metrics["pixel_error"], metrics["recall"]) == (10, 0)
+
+
+def test_intervals_widen_around_their_figures_for_related_images():
+    samples = [posed(animal("a", ("p", 10, 10), ("q", 50, 10)), name=str(image)) for image in range(8)]
+    points = np.array([(10, 10), (50, 10)]) + np.linspace(1.5, 2, 8).reshape(8, 1, 1, 1)
+    arrays = {"boxes": [[[7, 7, 53, 13]]] * 8, "scores": [[0.9]] * 8, "classes": [[0]] * 8}
+    scorer = spatial_cases.scorer(config("pose"), samples, points=points, point_scores=np.ones((8, 1, 2)), **arrays)
+    alone = scorer.evaluate()
+    related = Scored(None, None, [], alone, scorer).in_groups(np.arange(8) // 4).evaluation
+    low, high = related.intervals["pixel_error"]
+    assert low < alone.intervals["pixel_error"][0] < alone.intervals["pixel_error"][1] < high
+    assert related.intervals["pck"][0] < alone.intervals["pck"][0] < alone.metrics["pck"] == 1

@@ -14,7 +14,7 @@ from convolva.data.records import Sample
 from convolva.tasks.evaluation import Evaluation
 from convolva.tasks.pose.decoder import PoseDecoder, PosedObject
 from convolva.tasks.pose.settings import PoseSettings
-from convolva.tasks.scorer import bootstrap_interval
+from convolva.tasks.scorer import bootstrap_interval, widened
 from convolva.tasks.spatial.boxes import area
 from convolva.tasks.spatial.object_scorer import ObjectScorer
 from convolva.tasks.spatial.objects import DetectedObject
@@ -73,6 +73,8 @@ class PoseScorer(ObjectScorer[PoseSettings]):
                 np.bincount(images, one.sum(1), count) for one in (np.nan_to_num(values), np.isfinite(values))
             )
             intervals[name] = _interval(sums[counts > 0], counts[counts > 0])
+        if intervals:
+            intervals["pck"] = widened(intervals["pck"], int(np.nansum(figures["pck"])), np.isfinite(errors).sum())
         first = {name: evaluation.metrics[name] for name in self.headlines}
         by_keypoint = {name: mean(column) for name, column in zip(self.settings.keypoints, errors.T, strict=True)}
         return replace(
