@@ -2,6 +2,7 @@
 
 import socket
 
+import av
 import numpy as np
 import pytest
 from films import decoded, film, pictures
@@ -15,6 +16,7 @@ from convolva.data.video import frames_at, frames_of, length_of
 KINDS = {
     "a.mp4": {"g": "10", "muxing": {"movflags": "faststart"}},
     "open-gop.mkv": {"x264-params": "keyint=10:open-gop=1:scenecut=0:b-adapt=0"},
+    "intra-refresh.mp4": {"x264-params": "keyint=10:intra-refresh=1:scenecut=0"},
     "a.webm": {"codec": "libvpx-vp9", "g": "10", "cpu-used": "8"},
     "a.avi": {"codec": "mjpeg", "layout": "yuvj420p"},
     "b-frames.avi": {"g": "10"},
@@ -85,14 +87,14 @@ def test_sixteen_bit_grey_keeps_its_values(tmp_path):
     np.testing.assert_array_equal(read_values(frame)[..., 0], values)
 
 
-@pytest.mark.parametrize("share", [0.6, 0.85])
+@pytest.mark.parametrize("share", [0.6, 0.63, 0.66, 0.85])
 @pytest.mark.parametrize("name", ["a.mp4", "open-gop.mkv", "a.webm", "a.avi", "b-frames.avi"])
 def test_a_file_that_is_cut_off_gives_its_whole_frames_and_then_says_so(videos, tmp_path, name, share):
     content, whole = videos[name].read_bytes(), decoded(videos[name])
     (tmp_path / name).write_bytes(content[: int(share * len(content))])
     *found, last = frames(tmp_path / name)
     assert 10 < len(found) < 50 and "ends in the middle" in reason(last)
-    assert all(any(np.array_equal(read_image(one), pixels) for _, pixels in whole) for one in found)
+    assert all(np.array_equal(read_image(one), whole[one.number][1]) for one in found)
 
 
 def test_frames_after_a_damaged_one_keep_their_numbers(videos, tmp_path):
@@ -103,6 +105,28 @@ def test_frames_after_a_damaged_one_keep_their_numbers(videos, tmp_path):
     found = frames(tmp_path / "a.avi")
     assert len(found) == 50 and "damaged" in reason(found[7])
     np.testing.assert_array_equal(read_image(found[8]), decoded(videos["a.avi"])[8][1])
+
+
+@pytest.mark.parametrize("start", [0, 0.5])
+@pytest.mark.parametrize("place", [10, 11, 12, 13, 18, 49])
+@pytest.mark.parametrize("name", ["a.mp4", "open-gop.mkv"])
+def test_what_is_built_on_damage_is_not_passed_on(videos, tmp_path, name, place, start):
+    content, whole = videos[name].read_bytes(), decoded(videos[name])
+    with av.open(videos[name]) as container:
+        packet = [bytes(one) for one in container.demux(video=0)][place]
+    kept = int(start * len(packet))
+    (tmp_path / name).write_bytes(content.replace(packet, packet[:kept] + bytes(len(packet) - kept)))
+    found = frames(tmp_path / name)
+    sound = [one for one in found if one.time is not None]
+    assert len(found) == 50 and 25 < len(sound) < 50
+    assert [one.time for one in sound] == pytest.approx([one.number / 25 for one in sound], abs=1e-3)
+    for one in (*sound, *frames_at(Video(str(tmp_path / name)), range(50))):
+        np.testing.assert_array_equal(read_image(one), whole[one.number][1])
+
+
+def test_time_runs_on_through_recordings_that_were_joined(videos, tmp_path):
+    (tmp_path / "a.mts").write_bytes(2 * videos["a.ts"].read_bytes())
+    assert [one.time for one in frames(tmp_path / "a.mts")] == pytest.approx(np.arange(100) / 25, abs=1e-3)
 
 
 def test_what_is_no_video_says_so(tmp_path):

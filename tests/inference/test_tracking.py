@@ -88,6 +88,14 @@ def test_a_flicker_and_a_passing_duplicate_get_no_id():
     assert ids(frames) == {0: {1}}
 
 
+@pytest.mark.parametrize("seed", range(5))
+def test_what_moves_many_sizes_a_frame_is_no_flicker(seed):
+    places = np.random.default_rng(seed).uniform(20, 300, (30, 2))
+    assert ids([{0: box(20 + 60 * now, 50, 6), 1: box(200, 250)} for now in range(8)]) == {0: {1}, 1: {2}}
+    frames = [{0: box(*place, 3)} for place in places]
+    assert len(ids(frames)[0]) <= 2
+
+
 def test_motion_goes_by_the_time_and_not_by_the_frames():
     times = np.cumsum([0.04] * 12 + [0.4] + [0.04] * 5).tolist()
     frames = [{row: box(20 + 80 * row + 200 * time, 100, 10) for row in range(3)} for time in times]

@@ -97,7 +97,7 @@ def test_the_table_for_deeplabcut_has_a_row_for_every_frame(task, levels, tmp_pa
         found = lines(small.folder, video, "--every", 2, "--labels", tmp_path / "dlc", "--format", "deeplabcut")
     read = pd.read_csv(tmp_path / "dlc/clipDLC_Convolva.csv", header=list(range(levels)), index_col=0)["Convolva"]
     assert read.columns.names == ["individuals", "bodyparts", "coords"][4 - levels :]
-    assert list(read.index) == list(range(11)) and read.iloc[1::2].isna().all(axis=None)
+    assert list(read.index) == list(range(12)) and read.iloc[1::2].isna().all(axis=None)
     subjects = [(line["frame"], one) for line in found for one in line.get("objects", [line])]
     for frame, one in subjects:
         row = read.loc[frame][f"individual{one['id']}"] if "id" in one else read.loc[frame]
@@ -131,6 +131,18 @@ def test_a_cut_file_gives_its_frames_an_error_line_and_a_drawing(tmp_path_factor
     assert len(decoded(tmp_path / "d/a.mkv.mp4")) == len(whole) > 5 and "cut off" in (tmp_path / "a.html").read_text()
 
 
+def test_the_page_tells_namesakes_apart_and_names_what_is_unreadable(tmp_path_factory, tmp_path):
+    folder, videos = small_model("classify", tmp_path_factory).folder, [tmp_path / name / "a.mp4" for name in "xyz"]
+    for video in videos:
+        video.parent.mkdir()
+        film(video, pictures(2))
+    assert run("predict", folder, *videos, "--report", tmp_path / "a.html").status == 0
+    videos[2].write_text("words")
+    assert run("predict", folder, *videos, "--report", tmp_path / "a.html").status == 2
+    page = (tmp_path / "a.html").read_text(encoding="utf-8")
+    assert all(f"<h2>{video}</h2>" in page for video in videos[:2]) and f"could be read from {videos[2]}" in page
+
+
 def test_frames_are_decoded_only_a_little_ahead_of_their_answers(tmp_path_factory, tmp_path, monkeypatch):
     from convolva.data import video
 
@@ -157,7 +169,9 @@ def test_what_cannot_work_or_would_lose_a_file_is_refused(tmp_path_factory, tmp_
     small, video = small_model("classify", tmp_path_factory), film(tmp_path / "a.mp4", pictures(2))
     (tmp_path / "other").mkdir()
     theirs = film(tmp_path / "other/a.mp4", pictures(3))
+    (tmp_path / "report.html").write_text("<title>run: Convolva report</title>")
     refusals = {
+        "not a page on videos": [video, "--report", tmp_path / "report.html"],
         "would overwrite the video": [video, "--draw", tmp_path],
         f"overwrite the video {theirs}": [video, "--draw", theirs.parent],
         "finds none": [video, "--track"],

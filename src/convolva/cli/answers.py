@@ -72,7 +72,7 @@ def print_answers(
         answers = drawn(answers, files.explain, inputs, partial(predictor.explain, threads=1), config.names)
     failures = count = 0
     with ExitStack() as stack:
-        writers = [stack.enter_context(writer) for writer in _writers(predictor, inputs, files, size, track)]
+        writers = [stack.enter_context(writer) for writer in _writers(predictor, inputs, files, size, every, track)]
         # On a terminal, a few answers show their own progress.
         show = bool(videos) or (total > 1 and not (sys.stdout and sys.stdout.isatty()))
         advance = stack.enter_context(progress("Predicting", total, show=show))
@@ -108,7 +108,7 @@ def _frames_in(video: Video, every: int) -> int:
 
 
 def _writers(
-    predictor: Model, inputs: Sequence[Listed], files: Files, size: PixelSize | None, track: bool
+    predictor: Model, inputs: Sequence[Listed], files: Files, size: PixelSize | None, every: int, track: bool
 ) -> Iterator[AbstractContextManager[Writer]]:
     kinds = set(map(type, inputs))
     places = ["page"] * (Page in kinds) + ["frame", "time"] * (Video in kinds)
@@ -121,7 +121,7 @@ def _writers(
     if files.labels:
         from convolva.model.deeplabcut_tables import deeplabcut_tables
 
-        yield deeplabcut_tables(files.labels, inputs, predictor.decoder)
+        yield deeplabcut_tables(files.labels, inputs, predictor.decoder, every)
     if files.csv:
         yield table(files.csv, predictor.decoder, places, predictor.familiarity is not None, size, ids=track)
     if files.counts:

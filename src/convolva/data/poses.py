@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 
@@ -13,10 +14,13 @@ MARGIN = 0.1  # of the longer side of the box around an object's points, where t
 LONE_MARGIN = 0.03  # of the image's longer side, around a single point
 
 
-def as_poses(dataset: Dataset, kind: LabelKind | None) -> Dataset:
+def are_poses(samples: Sequence[Sample], kind: LabelKind | None) -> bool:
     """If they are wanted, or if nothing is and some image has several objects with keypoints."""
-    crowded = any(one.secondary for sample in dataset.samples for one in sample.instances)
-    if dataset.kind != "points" or not (kind == "poses" or (kind is None and crowded)):
+    return kind == "poses" or (kind is None and any(one.secondary for sample in samples for one in sample.instances))
+
+
+def as_poses(dataset: Dataset, kind: LabelKind | None) -> Dataset:
+    if dataset.kind != "points" or not are_poses(dataset.samples, kind):
         return dataset
     classes = {one.label or UNNAMED for sample in dataset.samples for one in sample.instances if one.points}
     others = {one.label for sample in dataset.samples for one in sample.boxed} - classes - {""}

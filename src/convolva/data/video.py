@@ -6,12 +6,11 @@ import math
 import threading
 from bisect import bisect_right
 from collections import deque
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
-from types import ModuleType
-from typing import TYPE_CHECKING, NoReturn
+from typing import TYPE_CHECKING, NoReturn, cast
 
 import numpy as np
 from PIL import Image
@@ -19,10 +18,10 @@ from PIL import Image
 from convolva.data.images import upright
 from convolva.data.pixels import Raster, from_array
 from convolva.data.sources import MAX_PIXELS, Frame, Header, UnreadableImage, Video, explained
-from convolva.errors import InputError
+from convolva.data.video_decoding import PictureDecoder, pyav
 
 if TYPE_CHECKING:
-    from av import Packet, VideoFrame, VideoStream
+    from av import VideoFrame, VideoStream
     from av.container import InputContainer
 
 # Those that hold their own frames. FFmpeg's others include playlists, which would have it open whatever they name.
@@ -41,14 +40,6 @@ _ORIENTATIONS = {
 _SLACK = 0.25  # seconds by which a whole file may fall short of the length that it states
 
 _this_thread = threading.local()
-
-
-def pyav() -> ModuleType:
-    try:
-        import av
-    except ImportError:
-        raise InputError("Video needs an extra: pip install 'convolva[video]'") from None
-    return av
 
 
 @contextmanager
@@ -83,16 +74,22 @@ def frames_of(video: Video, every: int = 1) -> Iterator[Frame]:
     """In the order in which they are shown. Where the file is damaged, a frame says so when it is read."""
     try:
         with open_video(video.file) as (container, stream):
-            number, origin, time = -1, None, None
+            number, origin, time, lost = -1, None, -_interval(stream), 0
             for number, picture in enumerate(_pictures(container, stream)):
                 if isinstance(picture, str):
+                    lost += 1
                     yield _broken(video, number, picture)
                     continue
+                due, lost = time + (1 + lost) * _interval(stream), 0
                 if picture.pts is None:  # a bare stream has only a rate
-                    time = 0.0 if time is None else time + _interval(stream)
+                    time = due
                 else:
-                    origin = picture.pts if origin is None else origin
-                    time = float((picture.pts - origin) * (stream.time_base or 0))
+                    stamp = float(picture.pts * (stream.time_base or 0))
+                    if (
+                        origin is None or stamp - origin < time
+                    ):  # recordings that were joined each start their own clock
+                        origin = stamp - due
+                    time = stamp - origin
                 if number % every == 0:
                     yield _frame(video, number, round(time, 6), picture)
             if number < 0:
@@ -102,9 +99,23 @@ def frames_of(video: Video, every: int = 1) -> Iterator[Frame]:
 
 
 def frames_at(video: Video, numbers: Collection[int]) -> Iterator[Frame]:
-    """Those of these frames that it has, without their times. Raises `UnreadableImage`.
+    """Those of these frames that it has, in no order. Raises `UnreadableImage`."""
+    lacking = set(numbers)
+    for frame in _by_index(video, numbers):
+        lacking.discard(cast(int, frame.number))
+        yield frame
+    last = max(lacking, default=-1)
+    for frame in frames_of(video) if lacking else ():
+        if frame.number is None or frame.number > last:
+            return
+        if frame.number in lacking and frame.time is not None:
+            yield frame
 
-    Seeking can miss by a frame, so packets are counted. Only those from a keyframe to a wanted frame are decoded.
+
+def _by_index(video: Video, numbers: Collection[int]) -> Iterator[Frame]:
+    """Those that can be decoded from the keyframe before them, where packets say which frame they hold.
+
+    Seeking can miss by a frame, so packets are counted.
     """
     with open_video(video.file) as (container, stream):
         packets = [(one.pts, one.is_keyframe, one.is_discard) for one in container.demux(stream) if one.size]
@@ -112,24 +123,17 @@ def frames_at(video: Video, numbers: Collection[int]) -> Iterator[Frame]:
     shown = {pts: place for place, (pts, _, discarded) in enumerate(packets) if pts is not None and not discarded}
     keys = sorted((pts, place) for place, (pts, key, _) in enumerate(packets) if key and pts is not None)
     if not (indexed and keys and len(shown) == sum(not discarded for *_, discarded in packets)):
-        last = max(numbers)
-        for frame in frames_of(video):
-            if frame.number is None or frame.number > last:
-                return
-            if frame.number in numbers:
-                yield frame
         return
     wanted = {pts: number for number, pts in enumerate(sorted(shown)) if number in numbers}
     needed = np.zeros(len(packets), bool)
     for pts in wanted:
         needed[keys[max(bisect_right(keys, (pts, math.inf)) - 1, 0)][1] : shown[pts] + 1] = True
     with open_video(video.file) as (container, stream):
-        codec, remaining = stream.codec_context, (one for one in container.demux(stream) if one.size)
+        decoder, remaining = PictureDecoder(stream), (one for one in container.demux(stream) if one.size)
         for place, packet in zip(range(len(needed)), remaining, strict=False):
-            pictures = _decoded(stream, packet) if needed[place] else []
+            pictures = list(decoder.decode(packet)) if needed[place] else []
             if needed[place] and not needed[place + 1 : place + 2].any():
-                pictures += _decoded(stream, None)
-                codec.flush_buffers()
+                pictures += decoder.flush()
             for picture in pictures:
                 if not isinstance(picture, str) and picture.pts in wanted:
                     yield _frame(video, wanted[picture.pts], None, picture)
@@ -138,9 +142,9 @@ def frames_at(video: Video, numbers: Collection[int]) -> Iterator[Frame]:
 def _pictures(container: InputContainer, stream: VideoStream) -> Iterator[VideoFrame | str]:
     """In place of one that is lost, why."""
     reached, whole = 0.0, True  # seconds, in any of the streams, since the sound may outlast the picture
-    stamps: deque[int | None] = deque()
+    decoder, stamps, avi = PictureDecoder(stream), deque[int | None](), container.format.name == "avi"
 
-    def in_order(pictures: list[VideoFrame | str]) -> Iterator[VideoFrame | str]:
+    def in_order(pictures: Iterable[VideoFrame | str]) -> Iterator[VideoFrame | str]:
         """AVI has only the times at which packets are decoded. Those are the times of the pictures, in turn."""
         for picture in pictures:
             stamp = stamps.popleft() if stamps else None
@@ -156,22 +160,15 @@ def _pictures(container: InputContainer, stream: VideoStream) -> Iterator[VideoF
                 whole = not packet.is_corrupt
                 # Half of a packet would be decoded, with the rest of its picture made up.
                 if whole or container.format.name == "mpegts":
-                    stamps.extend([packet.dts] * (container.format.name == "avi"))
-                    yield from in_order(_decoded(stream, packet))
+                    stamps.extend([packet.dts] * avi)
+                    yield from in_order(decoder.decode(packet))
     except pyav().FFmpegError:
         whole = False
-    yield from in_order(_decoded(stream, None))
-    if not whole or 0 < reached < _stated_end(container, stream) - max(_SLACK, 2 * _interval(stream)):
+    if whole and not 0 < reached < _stated_end(container, stream) - max(_SLACK, 2 * _interval(stream)):
+        yield from in_order(decoder.flush())
+    else:  # in AVI, no gap would show
+        yield from in_order(decoder.flush(cut=-math.inf if avi else 1.5 * _interval(stream) / (stream.time_base or 1)))
         yield "the file ends in the middle of the video"
-
-
-def _decoded(stream: VideoStream, packet: Packet | None) -> list[VideoFrame | str]:
-    """With None, the pictures that the decoder still holds."""
-    damaged = "this frame is damaged"
-    try:
-        return [damaged if picture.is_corrupt else picture for picture in stream.codec_context.decode(packet)]
-    except pyav().FFmpegError:
-        return [damaged]
 
 
 def _stated_end(container: InputContainer, stream: VideoStream) -> float:

@@ -8,7 +8,7 @@ Norfair needs NumPy 1, and the others OpenCV or PyTorch.
 from __future__ import annotations
 
 from collections import Counter, deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import count, groupby
 from statistics import median
@@ -30,6 +30,7 @@ _HELD = 16  # frames at most, for which an object may be in doubt
 _FLICKER = 2  # frames in a row that it may be missed in meanwhile
 _LONG_INTERVAL = 0.5  # seconds between frames, from which one sighting has to do
 _LEAP = 4  # sizes from a lost object, within which one that appears from nowhere is that one
+_OTHER_SIZE = 0.4  # the logarithm of a ratio of sizes, from which two sightings far apart are of two things
 _EDGE = 0.1  # of its size from the image's edge, within which an object may be coming or going
 _OUTLINE = 32  # points at most, by which shapes are compared
 _COVERED = 0.3  # of a box, from which another is on top of it
@@ -52,6 +53,7 @@ class _Track:
     labels: Counter[str] = field(default_factory=Counter)
     id: int | None = None
     alive: bool = True
+    leapt: bool = False  # to where it was last seen, from beyond where it was expected
 
     @property
     def label(self) -> str:
@@ -134,11 +136,15 @@ class Tracker:
                 gains = (_NEW - self._costs(tracks, found)[:, free]).clip(0)
                 pairs = zip(*linear_sum_assignment(gains, maximize=True), strict=True)
                 owners |= {int(free[column]): tracks[row] for row, column in pairs if gains[row, column]}
+        leaps = self._leaps(found, owners)
+        owners |= leaps
         unseen = [one for one in self._tracks if one.id and one not in owners.values()]
         hiding = np.array([one.motion.position for one in unseen], complex)
         for row, one in enumerate(found.objects):
             centre, size = complex(found.centres[row]), float(found.sizes[row])
-            if track := owners.get(row):
+            if track := leaps.get(row):
+                track.motion = Motion(centre, centre - track.last)
+            elif track := owners.get(row):
                 # A box that is cut by the edge, or is around two objects, has its centre elsewhere.
                 merged = bool((abs(hiding - centre) < size).any())
                 track.motion.update(centre, track.size, 0.1 * merged + 0.02 * found.at_edge[row])
@@ -148,7 +154,7 @@ class Tracker:
                 now, entered = self._now, bool(found.at_edge[row])
                 track = owners[row] = _Track(Motion(centre), size, found.shapes[row], now, now, entered, centre, centre)
                 self._tracks.append(track)
-            track.seen, track.last = self._now, centre
+            track.seen, track.last, track.leapt = self._now, centre, row in leaps
             track.labels[one.label] += 1
         real_boxes = found.boxes[[row for row, track in owners.items() if track.id]]
         for row, track in owners.items():
@@ -157,6 +163,19 @@ class Tracker:
                 shares = intersection(np, box, real_boxes) / np.minimum(area(box), area(real_boxes)).clip(1)
                 track.sightings += 1 if shares.max(initial=0) < _COVERED else 0.25
         return [owners[row] for row in range(len(found.objects))]
+
+    def _leaps(self, found: _Sightings, owners: Mapping[int, _Track]) -> dict[int, _Track]:
+        """What is left over, frame after frame, is one thing that moves too far to be followed, and no flicker."""
+        free = [row for row in range(len(found.objects)) if row not in owners]
+        tracks = [one for one in self._tracks if one.seen == self._now - 1 and (one.leapt or not one.id)]
+        tracks = [one for one in tracks if one not in owners.values()]
+        gains = np.zeros((len(tracks), len(free)))
+        for own, track in zip(gains, tracks, strict=True):
+            alike = abs(np.log(found.sizes[free] / track.size)) < _OTHER_SIZE
+            alike &= np.array([found.objects[row].label == track.label for row in free], bool)
+            own[:] = alike / (1 + abs(found.centres[free] - track.motion.position))
+        pairs = zip(*linear_sum_assignment(gains, maximize=True), strict=True)
+        return {free[column]: tracks[row] for row, column in pairs if gains[row, column]}
 
     def _costs(self, tracks: Sequence[_Track], found: _Sightings) -> np.ndarray:
         """(tracks, objects). Errors follow Student's t, since an animal now and then darts off."""

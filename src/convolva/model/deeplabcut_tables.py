@@ -15,6 +15,7 @@ from typing import IO, Any
 
 from convolva.data.records import counted
 from convolva.data.sources import Frame, ImageSource, Video
+from convolva.data.video import length_of
 from convolva.errors import InputError
 from convolva.host.console import note
 from convolva.model.inputs import Listed
@@ -29,7 +30,7 @@ _IMAGES = f"imagesDLC_{SCORER}.csv"
 
 
 @contextmanager
-def deeplabcut_tables(folder: Path, inputs: Sequence[Listed], decoder: Decoder[Any]) -> Iterator[Writer]:
+def deeplabcut_tables(folder: Path, inputs: Sequence[Listed], decoder: Decoder[Any], every: int) -> Iterator[Writer]:
     """One for each video, and one for all the images. Rows wait on disk until it is known who gets columns."""
     if not decoder.keypoints:
         raise InputError(f"--format deeplabcut needs keypoints, and the task {decoder.config.task} has none.")
@@ -47,7 +48,7 @@ def deeplabcut_tables(folder: Path, inputs: Sequence[Listed], decoder: Decoder[A
         if video not in tables:
             for finished in list(filter(None, tables)):
                 tables.pop(finished).save()
-            tables[video] = _Table(paths[video.file, None] if video else folder / _IMAGES, decoder)
+            tables[video] = _Table(paths[video.file, None] if video else folder / _IMAGES, decoder, video, every)
         tables[video].add(result)
 
     try:
@@ -58,7 +59,8 @@ def deeplabcut_tables(folder: Path, inputs: Sequence[Listed], decoder: Decoder[A
 
 
 class _Table:
-    def __init__(self, path: Path, decoder: Decoder[Any]) -> None:
+    def __init__(self, path: Path, decoder: Decoder[Any], video: Video | None, every: int) -> None:
+        self._length, self._every = length_of(video) if video else 0, every
         self._path, self._decoder, self._columns = path, decoder, point_columns(decoder.keypoints)
         self._spool: IO[str] = tempfile.TemporaryFile("w+")  # noqa: SIM115 (`save` closes it)
         self._frames: dict[str, int] = {}  # in which each individual is
@@ -91,3 +93,5 @@ class _Table:
                         add([skipped, *[None] * len(columns)])
                     following = index + 1
                 add([index, *(cell for key in kept for cell in found.get(key, nobody))])
+            for skipped in range(following, min(following + self._every - 1, self._length)):
+                add([skipped, *[None] * len(columns)])

@@ -11,7 +11,8 @@ import numpy as np
 from PIL import Image
 
 from convolva.data.sources import UnreadableImage
-from convolva.data.video import open_video, pyav
+from convolva.data.video import open_video
+from convolva.data.video_decoding import pyav
 from convolva.host.atomic import free_name, in_use, remove, unique_draft
 from convolva.host.console import note
 

@@ -38,7 +38,9 @@ class Axis:
     def over(cls, name: str, values: np.ndarray, start: float, stop: float, finest: float = 0.0) -> Axis:
         """Round ticks, at least `finest` apart, that span the values."""
         low, high = (values.min(), values.max()) if len(values) else (0, 1)
-        rough = max((high - low) / 5, finest) or abs(high) / 5 or 1
+        if low == high:
+            low, high = min(low, 0), max(high, 0)
+        rough = max((high - low) / 5, finest) or 1
         unit = 10 ** math.floor(math.log10(rough))
         step = next(factor * unit for factor in (1, 2, 5, 10) if factor * unit >= rough * 0.999)
         first, last = math.floor(low / step + 1e-6), math.ceil(high / step - 1e-6)

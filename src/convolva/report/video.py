@@ -14,6 +14,7 @@ from PIL import Image
 
 from convolva.data.images import read_image
 from convolva.data.sources import Frame, ImageSource, Video
+from convolva.errors import InputError
 from convolva.host.atomic import write_together
 from convolva.inference.tracking import Census
 from convolva.report import charts
@@ -24,6 +25,7 @@ from convolva.tasks.drawing import Palette, id_colour, nth_colour
 
 DOUBTFUL = 8  # frames that are shown
 _CHART_STEPS, _PATH_STEPS, _MOST_PLACES = 200, 4000, 40_000  # at most
+_SIGNATURE = b"Convolva video report</title>"
 _SHOWN = 720  # pixels a side
 _GAP = 0.5  # seconds out of sight that break a trajectory's line
 
@@ -146,14 +148,20 @@ class _Summary:
         )
         lines = {self._names[place]: np.stack([times, counts[:, place]], 1) for place in commonest}
         note = "What --counts has for each frame." if sums[0, 0] == 1 else f"Means of {sums[0, 0]:,.0f} frames each."
-        return charts.Chart.of("counts over time", note, ("seconds", "count"), lines, spanning=[(0, 0)])
+        return charts.Chart.of("counts over time", note, ("seconds", "count"), lines, finest=(0, 1), spanning=[(0, 0)])
 
 
 @contextmanager
 def video_report(path: Path, title: str, decoder: Decoder[Any]) -> Iterator[Callable[[Result, ImageSource], None]]:
+    if path.is_file() and path.stat().st_size:
+        with path.open("rb") as file:
+            if _SIGNATURE not in file.read(1 << 14):
+                raise InputError(
+                    f"--report would overwrite {path}, which is not a page on videos. Give it another name."
+                )
     sections: list[Section] = []
     summaries: dict[Video, _Summary] = {}
-    lost = Counter[Video]()
+    lost, answered = Counter[Video](), set[Video]()
 
     def finish() -> None:
         sections.extend(summaries.pop(video).section(lost[video]) for video in list(summaries))
@@ -166,11 +174,12 @@ def video_report(path: Path, title: str, decoder: Decoder[Any]) -> Iterator[Call
             return
         if source.video not in summaries:
             finish()
+            answered.add(source.video)
             summaries[source.video] = _Summary(source, decoder)
         summaries[source.video].add(result, source)
 
     yield write
     finish()
     if sections:
-        page = render("report/video.html", title=title, config=decoder.config, sections=sections, plot=charts)
-        write_together({path: page})
+        about = {"title": title, "config": decoder.config, "unread": [one.file for one in lost if one not in answered]}
+        write_together({path: render("report/video.html", sections=sections, plot=charts, **about)})

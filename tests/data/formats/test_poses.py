@@ -109,6 +109,30 @@ def test_several_animals_choose_pose_and_keep_every_point(write, tmp_path):
     )
 
 
+@pytest.mark.parametrize("write", [coco, yolo, sleap, deeplabcut])
+def test_an_image_that_is_known_to_be_empty_is_a_negative_example(write, tmp_path):
+    write(tmp_path)
+    if write is sleap:
+        labels = sleap_io.load_slp(tmp_path / "labels.v001.slp")
+        labels.append(sleap_io.LabeledFrame(labels.video, 12, is_negative=True))
+        sleap_io.save_slp(labels, str(tmp_path / "labels.v002.slp"), verbose=False)
+    else:
+        first = next(tmp_path.rglob("*.png"))
+        Image.new("RGB", (64, 48)).save(first.with_name("empty.png"))
+    if write is coco:
+        labels = json.loads((tmp_path / "labels.json").read_text())
+        labels["images"].append({"id": 9, "file_name": "empty.png"})
+        (tmp_path / "labels.json").write_text(json.dumps(labels))
+    if write is yolo:
+        (tmp_path / "labels/empty.txt").touch()
+    if write is deeplabcut:  # which has an empty row for each frame that is still to be labelled
+        with next(tmp_path.rglob("*.csv")).open("a") as file:
+            file.write("\nlabeled-data/cage/empty.png" + "," * 14)
+    for kind in (None, "poses", "boxes", "points"):
+        empty = sum(not one.instances for one in read_dataset(tmp_path, kind).samples)
+        assert empty == (write is not deeplabcut and kind != "points")
+
+
 def test_sleap_gives_the_frames_that_were_labelled_and_its_symmetries(tmp_path):
     sleap(tmp_path, frames=[0, 1, 2])
     sleap(tmp_path, name="labels.v002.slp")

@@ -14,6 +14,7 @@ from convolva.data.formats import split_lists
 from convolva.data.formats.geometry import Frame
 from convolva.data.formats.tree import Tree, others_than
 from convolva.data.images import UnreadableImage, read_header
+from convolva.data.poses import are_poses
 from convolva.data.records import (
     OUTLINED,
     VOID,
@@ -129,12 +130,16 @@ class Collector:
         elif blank:
             self.note("format", f"taken to have none of the labels: {counted(len(blank), 'image')}", *blank)
 
-    def dataset(self, kind: LabelKind, keypoints: Sequence[str] = (), mirror: Sequence[int] = ()) -> Dataset:
+    def dataset(
+        self, kind: LabelKind, keypoints: Sequence[str] = (), mirror: Sequence[int] = (), negatives: bool = True
+    ) -> Dataset:
+        """With `negatives`, an image without keypoints is known to have no object. Without, nobody got to it."""
         self._follow_split_lists()
-        samples = self._with_one_spelling()
+        samples, wanted = self._with_one_spelling(), self.tree.wanted.kind
         if kind == "points":
-            self.unlabelled([sample.name for sample in samples if not sample.instances])
-            samples = [sample for sample in samples if sample.instances]
+            if not (negatives and (wanted in ("boxes", *OUTLINED) or are_poses(samples, wanted))):
+                self.unlabelled([sample.name for sample in samples if not sample.instances])
+                samples = [sample for sample in samples if sample.instances]
             names = tuple(keypoints) if any(sample.subject.points for sample in samples) else ()
         else:
             names = tuple(sorted(_uses(samples)))

@@ -77,7 +77,7 @@ def read(tree: Tree, files: list[Path]) -> Dataset:
     if unowned:
         message = f"{some_of(list(unowned))} belong to no animal, and are not learnt; --task landmarks learns them too"
         collector.note("reduced", message)
-    return collector.dataset("points", list(names))
+    return collector.dataset("points", list(names), negatives=False)
 
 
 def _headers(table: Table) -> dict[str, Row]:

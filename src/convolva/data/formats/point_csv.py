@@ -41,7 +41,7 @@ def read(tree: Tree, files: list[Path]) -> Dataset:
         keypoints = {name: axes for name, axes in _keypoints(table).items() if set(axes) != {"v"}}
         names |= dict.fromkeys(keypoints)
         _read_table(collector, table, keypoints)
-    return collector.dataset("points", list(names))
+    return collector.dataset("points", list(names), negatives=False)
 
 
 def points_in(table: Table, row: Row, names: Sequence[str], values: Sequence[float]) -> list[Keypoint]:

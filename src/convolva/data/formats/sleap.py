@@ -42,7 +42,8 @@ def read(tree: Tree, files: list[Path]) -> Dataset:
             twins |= {clean(a): clean(b) for pair in skeleton.symmetry_names for a, b in (pair, pair[::-1])}
         by_video: dict[Any, dict[int, list[Instance]]] = defaultdict(dict)
         for frame in labels.labeled_frames:
-            if instances := list(_instances(frame.user_instances, len(labels.skeletons) > 1)):
+            instances = list(_instances(frame.user_instances, len(labels.skeletons) > 1))
+            if instances or frame.is_negative:
                 by_video[frame.video].setdefault(int(frame.frame_idx), []).extend(instances)
         if guessed := sum(not frame.user_instances and bool(frame.instances) for frame in labels.labeled_frames):
             message = (
