@@ -12,6 +12,7 @@ from PIL import Image
 from convolva.data.augment import Augmentation
 from convolva.data.records import Sample
 from convolva.data.resize import PADDING, Resize, Tiling
+from convolva.data.scenes import Scenes
 from convolva.data.store import decode
 from convolva.data.tiles import Layout, Scene
 
@@ -54,3 +55,15 @@ def test_another_tile_keeps_the_scale_and_a_model_without_one_fits_each_tile_to_
     assert tiled(0.5).with_tile(512) == tiled(0.5, (256, 256))
     assert tiled(0.5).with_tile(0) == replace(tiled(0.5), fit="letterbox")
     assert Resize(240, 320, "letterbox").with_tile(640) == tiled(0.5, (320, 320), 80)
+
+
+@pytest.mark.parametrize(("mosaic", "around"), [(False, {PADDING, 10}), (True, {PADDING, 10, 200})])
+def test_a_crop_keeps_its_image_whatever_is_put_around_it(mosaic, around):
+    images = [np.full((40, 50, 3), value, np.uint8) for value in (10, 200)]
+    scenes, warp, seen = Scenes(tiled(), images, [(50, 40)] * 2), Augmentation().draw(0, 2, (96, 128)), set()
+    for left in range(4):
+        moved = replace(warp, matrices=np.array([[[1.0, 0, left], [0, 1, 20]]] * 2))
+        crop = scenes.warped([0, 1], moved, mosaic)[0]
+        assert (crop[20:60, left : left + 50] == 10).all()
+        seen |= set(np.unique(crop[62:]).tolist())
+    assert seen == around

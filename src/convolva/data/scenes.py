@@ -30,16 +30,27 @@ class Scenes:
         self._blocks = SpillingArray(self._firsts[-1], (_BLOCK, _BLOCK, resize.channels), np.uint8)
         self._kept, self._locks = set[int](), [threading.Lock() for _ in sources]
 
-    def warped(self, indices: Sequence[int] | np.ndarray, warp: Warp) -> np.ndarray:
-        """A batch of crops. The warp's matrices start from the scaled images. Half have no grey around their image."""
+    def warped(self, indices: Sequence[int] | np.ndarray, warp: Warp, mosaic: bool = False) -> np.ndarray:
+        """A batch of crops. The warp's matrices start from the scaled images.
+
+        Around its image a crop has grey, as a tile does, or the image's usual colour. With `mosaic`, half have another
+        image there. Where fields are stitched, edges cut objects like that.
+        """
         height, width = warp.out_size
         seen = inverse_map(warp.matrices) @ [[0, width, 0, width], [0, 0, height, height], [1, 1, 1, 1]]
         corners = np.floor(seen.min(2)).astype(int) - 1
         across, down = (np.ceil(seen.max(2)).astype(int) + 1 - corners).max(0)
         parts = [self._part(index, x, y, across, down) for index, (x, y) in zip(indices, corners, strict=True)]
-        for part, index, (x, y) in zip(parts, indices, corners, strict=True):
-            if (x + y) % 2:
-                _blank_beyond(part, -x, -y, *self.placements[index].inner_size)
+        for row, (part, index, (x, y)) in enumerate(zip(parts, indices, corners, strict=True)):
+            width, height = self.placements[index].inner_size
+            place = np.s_[max(-y, 0) : max(height - y, 0), max(-x, 0) : max(width - x, 0)]
+            if 0 < part[place].size < part.size:
+                kept = part[place].copy()
+                if mosaic and (x + y) % 4 > 1:
+                    part[:] = self._repeated(indices[row - 1], across, down)
+                elif (x + y) % 2:
+                    part[:] = np.median(kept[::8, ::8], (0, 1))
+                part[place] = kept
         matrices = [shifted_map(matrix, corner, (0, 0)) for matrix, corner in zip(warp.matrices, corners, strict=True)]
         return replace(warp, matrices=np.stack(matrices)).images(np.stack(parts))
 
@@ -49,6 +60,15 @@ class Scenes:
         corners = (Layout.of(resize, places[index].width, places[index].height).middle for index in indices)
         pairs = zip(indices, corners, strict=True)
         return np.stack([self._part(index, *corner, resize.width, resize.height) for index, corner in pairs])
+
+    def _repeated(self, index: int, width: int, height: int) -> np.ndarray:
+        """The middle of an image, again and again if it is smaller than this."""
+        size = np.array(self.placements[index].inner_size)
+        across, down = np.minimum(size, (width, height))
+        left, top = (size - (across, down)) // 2
+        return np.pad(
+            self._part(index, left, top, across, down), ((0, height - down), (0, width - across), (0, 0)), "wrap"
+        )
 
     def _part(self, index: int, left: int, top: int, width: int, height: int) -> np.ndarray:
         self._keep(index)
@@ -72,12 +92,3 @@ class Scenes:
                 (band,) = scene.cut([(0, row * _BLOCK)], (_BLOCK, across * _BLOCK))
                 self._blocks.write(self._firsts[index] + row * across, np.stack(np.split(band, across, 1)))
             self._kept.add(index)
-
-
-def _blank_beyond(part: np.ndarray, left: int, top: int, width: int, height: int) -> None:
-    """Around the image, its usual colour in place of grey. Where fields are stitched, edges cut objects like that."""
-    place = np.s_[max(top, 0) : max(top + height, 0), max(left, 0) : max(left + width, 0)]
-    if 0 < (inside := part[place]).size < part.size:
-        kept = inside.copy()
-        part[:] = np.median(kept[::8, ::8], (0, 1))
-        part[place] = kept

@@ -35,6 +35,7 @@ class Learner(TaskPart[Settings], ABC):
     # Fields of `Augmentation` that only some images allow. Trials turn them on, in this order.
     turns: ClassVar[tuple[str, ...]] = ("flip_vertical", "quarter_turns")
     trial_images: ClassVar[int] = 0
+    mosaic: ClassVar[bool] = False  # the loss ignores what lies beyond an image, so a crop may show another there
 
     def __init__(self, config: Config, recipe: Recipe, dataset: Dataset) -> None:
         super().__init__(config)

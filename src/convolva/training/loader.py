@@ -72,7 +72,7 @@ class ImageLoader:
     def pixels(self, positions: Sequence[int] | np.ndarray, warp: Warp, augmented: bool) -> np.ndarray:
         store, chosen = self.setup.images.store, self.indices[positions]
         if store.scenes:
-            return store.scenes.warped(chosen, warp)
+            return store.scenes.warped(chosen, warp, augmented and self.setup.learner.mosaic)
         return warp.images(store.take(chosen)) if augmented else store.take(chosen)
 
     def targets(self, positions: Sequence[int] | np.ndarray, warp: Warp) -> dict[str, np.ndarray]:

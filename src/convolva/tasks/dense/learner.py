@@ -29,6 +29,7 @@ Settings = TypeVar("Settings", bound=DenseSettings)
 class DenseLearner(Learner[Settings]):
     renewed = ("crop",)
     small_backbone = "resnet18"
+    mosaic = True
 
     def __init__(self, config: Config, recipe: Recipe, dataset: Dataset) -> None:
         super().__init__(config, recipe, dataset)
