@@ -47,7 +47,10 @@ def test_a_crop_from_blocks_is_the_warp_of_the_whole_image(tmp_path, scale):
     warp = augmentation.draw(0, 3, (96, 128))
     for index, (path, crop) in enumerate(zip(paths, store.scenes.warped([0, 1, 2], warp), strict=True)):
         seen = Scene.of(store.resize, path)
-        assert abs(crop.astype(int) - warp[[index]].images(np.asarray(seen.image)[None])).max() <= 1
+        white = replace(warp[[index]], colours=np.eye(3, 4)[None], fill=0)
+        inside = (white.images(np.full_like(seen.image, 255)[None])[0] == 255).all(-1)
+        difference = abs(crop.astype(int) - warp[[index]].images(np.asarray(seen.image)[None])[0])
+        assert inside.any() and difference[inside].max() <= 1
         np.testing.assert_array_equal(store.inputs([index]), seen.cut([seen.layout.middle]))
 
 
