@@ -47,10 +47,7 @@ def test_a_crop_from_blocks_is_the_warp_of_the_whole_image(tmp_path, scale):
     warp = augmentation.draw(0, 3, (96, 128))
     for index, (path, crop) in enumerate(zip(paths, store.scenes.warped([0, 1, 2], warp), strict=True)):
         seen = Scene.of(store.resize, path)
-        white = replace(warp[[index]], colours=np.eye(3, 4)[None], fill=0)
-        inside = (white.images(np.full_like(seen.image, 255)[None])[0] == 255).all(-1)
-        difference = abs(crop.astype(int) - warp[[index]].images(np.asarray(seen.image)[None])[0])
-        assert inside.any() and difference[inside].max() <= 1
+        assert abs(crop.astype(int) - warp[[index]].images(np.asarray(seen.image)[None])).max() <= 1
         np.testing.assert_array_equal(store.inputs([index]), seen.cut([seen.layout.middle]))
 
 
@@ -60,7 +57,7 @@ def test_another_tile_keeps_the_scale_and_a_model_without_one_fits_each_tile_to_
     assert Resize(240, 320, "letterbox").with_tile(640) == tiled(0.5, (320, 320), 80)
 
 
-@pytest.mark.parametrize(("mosaic", "around"), [(False, {PADDING, 10}), (True, {PADDING, 10, 200})])
+@pytest.mark.parametrize(("mosaic", "around"), [(False, {PADDING}), (True, {PADDING, 10, 200})])
 def test_a_crop_keeps_its_image_whatever_is_put_around_it(mosaic, around):
     images = [np.full((40, 50, 3), value, np.uint8) for value in (10, 200)]
     scenes, warp, seen = Scenes(tiled(), images, [(50, 40)] * 2), Augmentation().draw(0, 2, (96, 128)), set()

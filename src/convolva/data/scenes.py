@@ -33,8 +33,8 @@ class Scenes:
     def warped(self, indices: Sequence[int] | np.ndarray, warp: Warp, mosaic: bool = False) -> np.ndarray:
         """A batch of crops. The warp's matrices start from the scaled images.
 
-        Around its image a crop has grey, as a tile does, or the image's usual colour. With `mosaic`, half have another
-        image there. Where fields are stitched, edges cut objects like that.
+        Around its image a crop has grey, as a tile does. With `mosaic`, a quarter have the image's usual colour there,
+        and half another image. Where fields are stitched, edges cut objects like that.
         """
         height, width = warp.out_size
         seen = inverse_map(warp.matrices) @ [[0, width, 0, width], [0, 0, height, height], [1, 1, 1, 1]]
@@ -44,12 +44,11 @@ class Scenes:
         for row, (part, index, (x, y)) in enumerate(zip(parts, indices, corners, strict=True)):
             width, height = self.placements[index].inner_size
             place = np.s_[max(-y, 0) : max(height - y, 0), max(-x, 0) : max(width - x, 0)]
-            if 0 < part[place].size < part.size:
+            if mosaic and (fill := (x + y) % 4) and 0 < part[place].size < part.size:
                 kept = part[place].copy()
-                if mosaic and (x + y) % 4 > 1:
-                    part[:] = self._repeated(indices[row - 1], across, down)
-                elif (x + y) % 2:
-                    part[:] = np.median(kept[::8, ::8], (0, 1))
+                part[:] = (
+                    self._repeated(indices[row - 1], across, down) if fill > 1 else np.median(kept[::8, ::8], (0, 1))
+                )
                 part[place] = kept
         matrices = [shifted_map(matrix, corner, (0, 0)) for matrix, corner in zip(warp.matrices, corners, strict=True)]
         return replace(warp, matrices=np.stack(matrices)).images(np.stack(parts))
