@@ -77,7 +77,7 @@ def test_nothing_is_dropped_in_silence(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "images", ["a.jpg", "train/a.jpg test/a.jpg", "images/a.jpg masks/b.jpg", "train/images/a.jpg"]
+    "images", ["a.jpg", "train/a.jpg test/a.jpg", "images/a.jpg photos/b.png", "train/images/a.jpg"]
 )
 def test_images_without_labels_are_refused(tmp_path, images):
     with pytest.raises(InputError, match=r"no labels. Put each class in a folder"):
