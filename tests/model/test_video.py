@@ -131,6 +131,33 @@ def test_a_cut_file_gives_its_frames_an_error_line_and_a_drawing(tmp_path_factor
     assert len(decoded(tmp_path / "d/a.mkv.mp4")) == len(whole) > 5 and "cut off" in (tmp_path / "a.html").read_text()
 
 
+def test_ctrl_c_leaves_the_page_and_the_table_of_the_frames_so_far(tmp_path_factory, tmp_path, monkeypatch):
+    folder, video = small_model("classify", tmp_path_factory).folder, film(tmp_path / "a.mp4", pictures(20))
+    arguments, printed = ("predict", folder, video, "--report", tmp_path / "a.html", "--csv", tmp_path / "a.csv"), []
+    assert run(*arguments).status == 0 and "interrupted" not in (tmp_path / "a.html").read_text(encoding="utf-8")
+
+    def until_the_sixth(line):
+        printed.append(line)
+        if len(printed) == 6:
+            raise KeyboardInterrupt
+        return line
+
+    monkeypatch.setattr("convolva.cli.answers.printable", until_the_sixth)
+    assert run(*arguments).status == 130
+    page = (tmp_path / "a.html").read_text(encoding="utf-8")
+    assert "interrupted" in page and "Answers for 5 frames" in page and len(table(tmp_path / "a.csv")) == 5
+
+
+@pytest.mark.parametrize("flag", ["--csv", "--counts"])
+@pytest.mark.parametrize("name", ["dlc", "dlc/clipDLC_Convolva.csv"])
+def test_a_table_in_the_place_of_deeplabcuts_is_refused_before_any_answer(flag, name, tmp_path_factory, tmp_path):
+    folder, video = small_model("pose", tmp_path_factory).folder, film(tmp_path / "clip.mp4", pictures(2))
+    arguments = ("predict", folder, video, "--labels", tmp_path / "dlc", "--format", "deeplabcut")
+    outcome = run(*arguments, flag, tmp_path / name)
+    assert (outcome.status, outcome.out) == (2, "") and f"{flag} and --labels would write the same" in outcome.err
+    assert run(*arguments, flag, tmp_path / "dlc/all.csv", "--draw", tmp_path / "dlc").status == 0
+
+
 def test_the_page_tells_namesakes_apart_and_names_what_is_unreadable(tmp_path_factory, tmp_path):
     folder, videos = small_model("classify", tmp_path_factory).folder, [tmp_path / name / "a.mp4" for name in "xyz"]
     for video in videos:

@@ -18,7 +18,7 @@ from convolva.host.console import note, printable, progress
 from convolva.model import Failure, Model
 from convolva.model.inputs import Listed, inputs_at
 from convolva.model.outputs import drawn, with_masks
-from convolva.model.tables import Writer, counts_table, table
+from convolva.model.tables import DEEPLABCUT_ENDING, Writer, counts_table, table
 from convolva.tasks.decoder import Result
 from convolva.tasks.dense.measurements import PixelSize
 from convolva.tasks.thresholds import Threshold
@@ -37,10 +37,19 @@ class Files:
     report: Path | None = None
 
     def __post_init__(self) -> None:
-        given = [(f"--{name}", path) for name, path in asdict(self).items() if path and name != "labels"]
-        for (first, path), (second, other) in combinations(given, 2):
-            if path.resolve() == other.resolve():
-                raise InputError(f"{first} and {second} would write the same files in {path}. Give each its own.")
+        given = {name: path for name, path in asdict(self).items() if path}
+        for first, second in combinations(given, 2):
+            path, other = given[first].resolve(), given[second].resolve()
+            if second != "labels":
+                clash = path == other
+            elif first in ("csv", "counts"):
+                clash = path == other or (path.parent == other and path.name.endswith(DEEPLABCUT_ENDING))
+            else:
+                clash = False  # tables can share a folder with images
+            if clash:
+                raise InputError(
+                    f"--{first} and --{second} would write the same files in {given[first]}. Give each its own."
+                )
 
 
 def print_answers(

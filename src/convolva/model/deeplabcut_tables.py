@@ -20,13 +20,13 @@ from convolva.errors import InputError
 from convolva.host.console import note
 from convolva.model.inputs import Listed
 from convolva.model.outputs import mirrored_paths, require_writable
-from convolva.model.tables import SCORER, Writer, refuse_to_replace, rows_of
+from convolva.model.tables import DEEPLABCUT_ENDING, SCORER, Writer, refuse_to_replace, rows_of
 from convolva.tasks.decoder import Decoder, Result, plain
 from convolva.tasks.spatial.points import point_columns
 
 MOST_INDIVIDUALS = 100  # that get columns
 
-_IMAGES = f"imagesDLC_{SCORER}.csv"
+_IMAGES = f"images{DEEPLABCUT_ENDING}"
 
 
 @contextmanager
@@ -35,7 +35,7 @@ def deeplabcut_tables(folder: Path, inputs: Sequence[Listed], decoder: Decoder[A
     if not decoder.keypoints:
         raise InputError(f"--format deeplabcut needs keypoints, and the task {decoder.config.task} has none.")
     videos = [one for one in inputs if isinstance(one, Video)]
-    paths = mirrored_paths(folder, videos, lambda file, _: f"{file.stem}DLC_{SCORER}.csv") if videos else {}
+    paths = mirrored_paths(folder, videos, lambda file, _: file.stem + DEEPLABCUT_ENDING) if videos else {}
     for path in (*paths.values(), folder / _IMAGES):
         refuse_to_replace(path, "--labels")
     require_writable(folder)

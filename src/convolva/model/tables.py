@@ -20,6 +20,7 @@ from convolva.tasks.dense.measurements import PixelSize
 Writer = Callable[[Result, ImageSource], None]  # takes a result, and its image
 
 SCORER = "Convolva"  # in a table for DeepLabCut
+DEEPLABCUT_ENDING = f"DLC_{SCORER}.csv"  # of such a table's name
 
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "\n")
 _HEADERS = {  # by which a table of each kind is known as ours

@@ -83,7 +83,7 @@ class _Stretches:
 
 
 class _Summary:
-    def __init__(self, first: Frame, decoder: Decoder[Any]) -> None:
+    def __init__(self, first: Frame, result: Result, decoder: Decoder[Any]) -> None:
         self._first, self._names, self._has_objects = first, decoder.config.names, decoder.has_objects
         self._census, self._tally, self._seconds = Census(), Counter[str](), 0.0
         self._counts = _Stretches(_CHART_STEPS, np.add)
@@ -91,6 +91,7 @@ class _Summary:
         # One from each stretch, since the neighbours of a doubtful frame would teach nothing more.
         self._doubtful = _Stretches(2 * DOUBTFUL, lambda *two: min(two, key=lambda one: one[0]))
         self._before: Mapping[str, int] | None = None
+        self.add(result, first)
 
     def add(self, result: Result, frame: Frame) -> None:
         counts, self._seconds = result.counts(), result.time or 0
@@ -175,11 +176,20 @@ def video_report(path: Path, title: str, decoder: Decoder[Any]) -> Iterator[Call
         if source.video not in summaries:
             finish()
             answered.add(source.video)
-            summaries[source.video] = _Summary(source, decoder)
-        summaries[source.video].add(result, source)
+            summaries[source.video] = _Summary(source, result, decoder)
+        else:
+            summaries[source.video].add(result, source)
 
-    yield write
-    finish()
-    if sections:
-        about = {"title": title, "config": decoder.config, "unread": [one.file for one in lost if one not in answered]}
-        write_together({path: render("report/video.html", sections=sections, plot=charts, **about)})
+    def save(interrupted: bool) -> None:
+        finish()
+        if sections:
+            unread = [one.file for one in lost if one not in answered]
+            about = {"title": title, "config": decoder.config, "unread": unread, "interrupted": interrupted}
+            write_together({path: render("report/video.html", sections=sections, plot=charts, **about)})
+
+    try:
+        yield write
+    except KeyboardInterrupt:
+        save(interrupted=True)
+        raise
+    save(interrupted=False)
