@@ -18,9 +18,9 @@ from convolva.serve.memory import bytes_to_decode
 
 WIDTH, HEIGHT = 2000, 1200
 
-# Each in a fork, whose peak starts from what it has.
+# Each in a fork, whose peak starts from what it has. Importing the TIFF reader is paid once, and not for each image.
 PEAKS = """
-import os, re, sys
+import io, os, re, sys
 from pathlib import Path
 from PIL import Image
 from convolva.data.resize import Resize
@@ -29,7 +29,8 @@ def resident(field):
     return 1024 * int(re.search(field + r":\\s+(\\d+)", Path("/proc/self/status").read_text())[1])
 
 resize = Resize(224, 224)
-resize.load(Image.new("RGB", (500, 500)))
+Image.new("RGB", (500, 500)).save(first := io.BytesIO(), "tiff")
+resize.load(first.getvalue())
 for path in sys.argv[1:]:
     if not os.fork():
         before = resident("VmRSS")
