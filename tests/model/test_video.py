@@ -175,7 +175,7 @@ def test_frames_are_decoded_only_a_little_ahead_of_their_answers(tmp_path_factor
 
     made, make = [], video._frame
     monkeypatch.setattr(video, "_frame", lambda *given: made.append(1) or make(*given))
-    monkeypatch.setattr("convolva.model.predictor._BATCH_PIXELS", 0)
+    monkeypatch.setattr("convolva.model.compiled._BATCH_PIXELS", 0)
     monkeypatch.setattr("convolva.inference.batches.thread_count", lambda: 2)
     results = convolva.load(small_model("detect", tmp_path_factory).folder).stream(
         film(tmp_path / "a.mp4", pictures(80)), track=True
