@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from contextlib import suppress
 from dataclasses import replace
 
 from convolva.data.images import UnreadableImage, read_header
-from convolva.data.records import Box, Dataset, Finding, Instance, LabelKind, Sample, some_of
+from convolva.data.records import Box, Dataset, Finding, Instance, Keypoint, LabelKind, Sample, some_of
 
 UNNAMED = "object"  # the class where the labels name none
 MARGIN = 0.1  # of the longer side of the box around an object's points, where the labels have no box
@@ -49,11 +49,15 @@ def as_poses(dataset: Dataset, kind: LabelKind | None) -> Dataset:
 
 
 def _box_around(one: Instance, sample: Sample) -> Box:
-    xs, ys = [point.x for point in one.points], [point.y for point in one.points]
-    margin = MARGIN * max(max(xs) - min(xs), max(ys) - min(ys))
-    if not margin:
+    least = 1.0
+    if len({(point.x, point.y) for point in one.points}) == 1:
         with suppress(UnreadableImage):  # it is named when the images are decoded
             header = read_header(sample.image)
-            margin = LONE_MARGIN * max(header.width, header.height)
-    margin = max(margin, 1)
+            least = max(least, LONE_MARGIN * max(header.width, header.height))
+    return box_around(one.points, least)
+
+
+def box_around(points: Collection[Keypoint], least_margin: float = 1) -> Box:
+    xs, ys = [point.x for point in points], [point.y for point in points]
+    margin = max(MARGIN * max(max(xs) - min(xs), max(ys) - min(ys)), least_margin)
     return Box(min(xs) - margin, min(ys) - margin, max(xs) + margin, max(ys) + margin)

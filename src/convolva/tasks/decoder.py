@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import numpy as np
 
+from convolva.data.annotations import Annotation
 from convolva.data.resize import Placement
 from convolva.data.sources import ImageSource
 from convolva.errors import InputError
@@ -83,6 +84,10 @@ class Result(ABC):
         """How many of each of the model's names the image has, for `--counts`. Those left out are none."""
 
     @abstractmethod
+    def annotations(self) -> list[Annotation]:
+        """The prediction as a label file would have it."""
+
+    @abstractmethod
     def mark(self, pen: Marker) -> None:
         """The prediction as a caption, boxes, outlines or points."""
 
@@ -114,6 +119,9 @@ class Failure(Result):
     def counts(self) -> dict[str, int]:
         return {}
 
+    def annotations(self) -> list[Annotation]:
+        return []
+
     def mark(self, pen: Marker) -> None:
         raise InputError(f"{self.image}: {self.error}")
 
@@ -142,6 +150,11 @@ class Decoder(TaskPart[Settings], ABC):
                 f"--threshold CLASS=T does not apply to the task {config.task}, which reports every score."
             )
         return self if config is self.config else type(self)(config)
+
+    @property
+    def classes(self) -> tuple[str, ...]:
+        """Those that its annotations can have."""
+        return self.config.names
 
     @property
     def keypoints(self) -> tuple[str, ...]:

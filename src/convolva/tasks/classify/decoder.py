@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 
+from convolva.data.annotations import Annotation
 from convolva.tasks.classify.settings import ClassifySettings
 from convolva.tasks.decoder import Array, Decoder, Result
 from convolva.tasks.drawing import Marker
@@ -68,6 +69,9 @@ class Classification(_Scores):
     def counts(self) -> dict[str, int]:
         return {} if self.label is None else {self.label: 1}
 
+    def annotations(self) -> list[Annotation]:
+        return [] if self.label is None else [Annotation(self.label, self.score)]
+
     def rows(self) -> list[dict[str, str | float]]:
         return [{"label": self.label or "", "score": self.score, **self._cells()}]
 
@@ -87,6 +91,9 @@ class Labelling(_Scores):
 
     def counts(self) -> dict[str, int]:
         return {one.label: 1 for one in self.labels}
+
+    def annotations(self) -> list[Annotation]:
+        return [Annotation(one.label, one.score) for one in self.labels]
 
     def rows(self) -> list[dict[str, str | float]]:
         cells = self._cells()

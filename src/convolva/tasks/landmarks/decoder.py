@@ -9,11 +9,13 @@ from typing import TYPE_CHECKING, ClassVar
 
 import numpy as np
 
+from convolva.data.annotations import Annotation
+from convolva.data.poses import UNNAMED, box_around
 from convolva.tasks.decoder import Array, Decoder, Result
 from convolva.tasks.drawing import SURE, Marker
 from convolva.tasks.landmarks.settings import LandmarksSettings
 from convolva.tasks.spatial import cells
-from convolva.tasks.spatial.points import point_cells, point_columns
+from convolva.tasks.spatial.points import as_keypoints, point_cells, point_columns
 
 if TYPE_CHECKING:
     from convolva.data.resize import Placement
@@ -39,6 +41,11 @@ class Landmarks(Result):
 
     def counts(self) -> dict[str, int]:
         return {name: 1 for name, score in self.scores.items() if score >= SURE}
+
+    def annotations(self) -> list[Annotation]:
+        """Most formats want a class and a box with the points."""
+        points = as_keypoints(self.points, self.scores)
+        return [Annotation(UNNAMED, self.certainty(), box_around(points.values()), points=points)]
 
     def rows(self) -> list[dict[str, str | float]]:
         return [point_cells(self.points, self.scores)]
@@ -73,6 +80,10 @@ class LandmarksDecoder(Decoder[LandmarksSettings]):
     @property
     def columns(self) -> tuple[str, ...]:
         return point_columns(self.keypoints)
+
+    @property
+    def classes(self) -> tuple[str, ...]:
+        return (UNNAMED,)
 
     @property
     def keypoints(self) -> tuple[str, ...]:

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, ClassVar
 
 import numpy as np
 
+from convolva.data.annotations import Annotation
 from convolva.tasks.decoder import Array, Decoder, Result
 from convolva.tasks.drawing import Marker
 from convolva.tasks.localize.settings import LocalizeSettings
@@ -49,6 +50,9 @@ class Localization(Result):
 
     def counts(self) -> dict[str, int]:
         return {self.label: 1} if self.label is not None and self.present else {}
+
+    def annotations(self) -> list[Annotation]:
+        return [] if self.label is None else [Annotation(self.label, self.score, self.box)]
 
     def rows(self) -> list[dict[str, str | float]]:
         if self.label is None or self.box is None:

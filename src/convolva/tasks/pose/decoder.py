@@ -7,19 +7,20 @@ of the network does not depend on how many objects there are, and no step needs 
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from types import ModuleType
 from typing import TYPE_CHECKING, ClassVar, NamedTuple
 
 import numpy as np
 
+from convolva.data.annotations import Annotation
 from convolva.tasks.decoder import Array, Decoder
 from convolva.tasks.drawing import Marker
 from convolva.tasks.pose.settings import PoseSettings
 from convolva.tasks.spatial import cells
 from convolva.tasks.spatial.boxes import CORNERS, area, around, rounded
 from convolva.tasks.spatial.objects import DetectedObject, Detection
-from convolva.tasks.spatial.points import point_cells, point_columns
+from convolva.tasks.spatial.points import as_keypoints, point_cells, point_columns
 
 if TYPE_CHECKING:
     from convolva.data.resize import Placement
@@ -38,6 +39,9 @@ class PosedObject(DetectedObject):
 
     def cells(self) -> dict[str, str | float]:
         return super().cells() | point_cells(self.points, self.scores)
+
+    def annotation(self) -> Annotation:
+        return replace(super().annotation(), points=as_keypoints(self.points, self.scores))
 
     def outline(self) -> Sequence[Sequence[float]]:
         return list(self.points.values())

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import InitVar, dataclass, field
+from dataclasses import InitVar, dataclass, field, replace
 from types import ModuleType
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 from PIL import Image
 
+from convolva.data.annotations import Annotation
 from convolva.data.regions import RLE, Region
 from convolva.tasks.decoder import Array
 from convolva.tasks.dense.cells import pixels_of
@@ -39,6 +40,9 @@ class SegmentedObject(DetectedObject):
     @property
     def region(self) -> Region:
         return Region.of_rle(self.mask)
+
+    def annotation(self) -> Annotation:
+        return replace(super().annotation(), region=self.region)
 
 
 @dataclass(frozen=True)

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 import numpy as np
 from PIL import Image
 
+from convolva.data.annotations import Annotation
 from convolva.data.records import Legend
 from convolva.data.regions import LabelImage, Region
 from convolva.errors import InputError
@@ -65,11 +66,12 @@ class PixelClasses(Masked):
         shares = self._shares()
         return ", ".join(f"{name} {share}" for name, share in shares.items()) or f"all {next(iter(self.areas))}"
 
+    def annotations(self) -> list[Annotation]:
+        return [Annotation(name, None, piece.box, piece) for name, piece in self._pieces()]
+
     def regions(self) -> Iterator[tuple[Cells, Region]]:
-        """The connected pieces of each class but the background."""
-        for name, whole in self._classes():
-            for piece in whole.pieces():
-                yield dict(zip(("label", *CORNERS), (name, *piece.box), strict=True)), piece
+        for name, piece in self._pieces():
+            yield dict(zip(("label", *CORNERS), (name, *piece.box), strict=True)), piece
 
     def mark(self, pen: Marker) -> None:
         for name, region in self._classes():
@@ -94,6 +96,10 @@ class PixelClasses(Masked):
         names = list(self.areas)
         return [(names[place], region) for place, region in LabelImage.of(self.mask).regions().items() if place]
 
+    def _pieces(self) -> Iterator[tuple[str, Region]]:
+        """The connected pieces of each class but the background."""
+        return ((name, piece) for name, whole in self._classes() for piece in whole.pieces())
+
     def _shares(self) -> dict[str, str]:
         """Of the classes that are there, but the background."""
         total, (_, *others) = sum(self.areas.values()), self.areas.items()
@@ -117,6 +123,10 @@ class SemanticDecoder(DenseDecoder[SemanticSettings]):
     def __init__(self, config: Config) -> None:
         super().__init__(config)
         refuse_background(config.names, config.thresholds, "--threshold")
+
+    @property
+    def classes(self) -> tuple[str, ...]:
+        return self.config.names[1:]
 
     @property
     def columns(self) -> tuple[str, ...]:

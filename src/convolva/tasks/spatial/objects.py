@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Self
 
+from convolva.data.annotations import Annotation
 from convolva.tasks.decoder import Result
 from convolva.tasks.drawing import Marker
 from convolva.tasks.spatial.boxes import CORNERS, Corners, centre
@@ -24,6 +25,9 @@ class DetectedObject:
     def cells(self) -> dict[str, str | float]:
         cells: dict[str, str | float] = {"label": self.label, "score": self.score}
         return cells | dict(zip(CORNERS, self.box, strict=True)) | ({"id": self.id} if self.id else {})
+
+    def annotation(self) -> Annotation:
+        return Annotation(self.label, self.score, self.box, id=self.id)
 
     def outline(self) -> Sequence[Sequence[float]]:
         """Points by which its shape is compared with another's."""
@@ -47,6 +51,9 @@ class Detection(Result):
 
     def counts(self) -> dict[str, int]:
         return dict(sorted(Counter(found.label for found in self.objects).items()))
+
+    def annotations(self) -> list[Annotation]:
+        return [found.annotation() for found in self.objects]
 
     def describe(self) -> str:
         return ", ".join(f"{count} {label}" for label, count in self.counts().items()) or "nothing"

@@ -6,6 +6,9 @@ from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 
+from convolva.data.records import Keypoint
+from convolva.tasks.drawing import SURE
+
 # For PCK, a point is correct within this share of the diagonal of the box around its subject's labelled points,
 POSE_TOLERANCE = 0.1
 # or within this share of the image's diagonal if that is more, because a lone point has no box.
@@ -27,6 +30,11 @@ def point_figures(points: np.ndarray, truth: np.ndarray, sizes: np.ndarray) -> d
 
 def point_columns(names: Iterable[str]) -> tuple[str, ...]:
     return tuple(f"{name}_{part}" for name in names for part in ("x", "y", "score"))
+
+
+def as_keypoints(points: Mapping[str, Sequence[float]], scores: Mapping[str, float]) -> dict[str, Keypoint]:
+    """One that scores low is hidden, and keeps its place."""
+    return {name: Keypoint(name, x, y, scores[name] >= SURE) for name, (x, y) in points.items()}
 
 
 def point_cells(points: Mapping[str, Sequence[float]], scores: Mapping[str, float]) -> dict[str, str | float]:
