@@ -1,20 +1,25 @@
-"""The memory that is foreseen for an upload, against what the system counts."""
+"""The memory that is foreseen for an upload, against what the system counts, and files that take more."""
 
+import gc
 import io
-import struct
 import subprocess
 import sys
+import zlib
 
+import imagecodecs
 import numpy as np
+import psutil
 import pytest
 import tifffile
 from PIL import Image
 from servers import post, serving
 from small_models import small_model
 
-from convolva.data.sources import UnreadableImage, open_image
+from convolva.data.bounded import foreseen_bytes
+from convolva.data.resize import Resize
+from convolva.data.sources import Header, UnreadableImage, open_image
 from convolva.serve import Limits
-from convolva.serve.memory import bytes_to_decode
+from convolva.serve.decoders import Decoders
 
 WIDTH, HEIGHT = 2000, 1200
 
@@ -53,42 +58,37 @@ def tiff(samples, **options):
     return content.getvalue()
 
 
-def jpeg_with_a_scan_for_each_channel(width=4096, height=2048):
-    """Pillow writes none. Both Huffman tables have one code of one bit, so zeros are a flat image."""
+def tiff_that_lies(side, pages=1):
+    """Its last page declares 16 x 16 pixels, and its one strip is a PNG of `side` x `side`."""
+    content = io.BytesIO()
+    with tifffile.TiffWriter(content) as writer:
+        for size in [16] * (pages - 1) + [side]:
+            strips = iter([imagecodecs.png_encode(np.zeros((size, size), np.uint16), level=1)])
+            writer.write(strips, shape=(16, 16), dtype=np.uint16, compression="png")
+    return content.getvalue()
 
-    def segment(marker, *fields):
-        return struct.pack(">BBH", 0xFF, marker, len(fields) + 2) + bytes(fields)
 
-    frame = segment(0xC0, *struct.pack(">BHHB", 8, height, width, 3), 1, 0x11, 0, 2, 0x11, 0, 3, 0x11, 0)
-    tables = segment(0xDB, 0, *[1] * 64) + segment(0xC4, 0, 1, *bytes(16)) + segment(0xC4, 16, 1, *bytes(16))
-    thumbnail = segment(0xFE, *saved("RGB", "jpeg", (8, 8)))  # whose scan has all the channels
-    scans = (segment(0xDA, 1, channel, 0, 0, 63, 0) + bytes(width * height // 256) for channel in (1, 2, 3))
-    return b"".join([b"\xff\xd8", thumbnail, tables, frame, *scans, b"\xff\xd9"])
+def png_of_many_chunks(count):
+    """Pillow keeps a record of each private chunk as it reads the header."""
+    content, chunk = saved("RGB", "png", (8, 8)), bytes(4) + b"prIv" + zlib.crc32(b"prIv").to_bytes(4)
+    return content[:33] + chunk * count + content[33:]
 
 
 def foreseen(content):
     with open_image(content) as stored:
-        return bytes_to_decode(content, stored, 224)
+        return foreseen_bytes(content, stored, Resize(224, 224))
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
-def test_no_format_takes_more_than_is_foreseen(tmp_path):
-    corner, second_frame = np.ones((16, 16, 3), np.uint8), Image.new("RGBA", (WIDTH, HEIGHT), "red")
+def test_no_usual_file_takes_more_than_is_foreseen(tmp_path):
+    second_frame = Image.new("RGBA", (WIDTH, HEIGHT), "red")
     files = {
         "png": saved("RGBA", "png"),
         "webp": saved("RGBA", "webp", method=0),
         "animation": saved("RGBA", "webp", method=0, save_all=True, append_images=[second_frame]),
         "jp2": saved("RGBA", "jpeg2000"),
-        "small code-blocks": saved("RGBA", "jpeg2000", (512, 512), codeblock_size=(4, 4)),
-        "small precincts": saved("RGBA", "jpeg2000", (768, 768), precinct_size=(32, 32)),
-        "small tiles": saved("RGBA", "jpeg2000", (768, 768), tile_size=(16, 16), num_resolutions=2),
         "progressive": saved("CMYK", "jpeg", progressive=True),
-        "scans": jpeg_with_a_scan_for_each_channel(),
         "premultiplied": tiff(np.ones((HEIGHT, WIDTH, 4), np.uint16), extrasamples=["assocalpha"]),
-        "a tile for Pillow": tiff(corner, tile=(3072, 3072)),
-        "a tile for tifffile": tiff(corner.astype(np.float32), tile=(1536, 1536), predictor=True),
-        "a tile of JPEG 2000": tiff(corner.astype(np.uint16), tile=(1536, 1536), compression="jpeg2000"),
-        "strips": tiff(np.ones((40_000, 1, 3), np.uint8), rowsperstrip=1, compression=None),
     }
     for name, content in files.items():
         (tmp_path / name).write_bytes(content)
@@ -97,18 +97,11 @@ def test_no_format_takes_more_than_is_foreseen(tmp_path):
         assert peak < foreseen(content) + 10e6, name  # with the codec's code
 
 
-def test_only_a_jpeg_with_several_scans_pays_for_its_coefficients():
-    size = 4096, 2048
-    extra = foreseen(jpeg_with_a_scan_for_each_channel(*size)) - foreseen(saved("RGB", "jpeg", size))
-    assert extra == np.empty((*size, 3), np.int16).nbytes
-
-
 def test_the_limit_refuses_a_costly_format_and_takes_a_larger_jpeg(tmp_path_factory):
     with serving(small_model("classify", tmp_path_factory).folder, limits=Limits(memory=30)) as client:
         for route in ("/predict", "/draw"):
             refused = client.post(route, files={"image": saved("RGBA", "webp", method=0)})
             assert "may take 43 MB, over the limit of 30 MB of memory (--max-memory)" in refused.text
-        assert "--max-memory" in post(client, tiff(np.ones((16, 16, 3), np.uint8), tile=(3072, 3072))).text
         assert "65,535 a side" in post(client, saved("RGB", "png", (70_000, 1))).text
         assert post(client, saved("RGB", "jpeg", (3000, 2600))).status_code == 200
 
@@ -117,3 +110,42 @@ def test_a_tiff_of_very_many_strips_is_refused_before_pillow_lists_them():
     content = tiff(np.ones((70_000, 1, 3), np.uint8), rowsperstrip=1, compression=None)
     with pytest.raises(UnreadableImage, match="too many"), open_image(content, max_pixels=100_000):
         pass
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: tiff(np.ones((16, 16, 3), np.float32), tile=(3072, 3072), predictor=True),
+        lambda: saved("RGBA", "jpeg2000", (1000, 1000), codeblock_size=(4, 4)),
+        lambda: png_of_many_chunks(1_500_000),
+    ],
+    ids=["a tile beyond its image", "small code-blocks", "chunks"],
+)
+def test_a_file_that_takes_more_than_its_header_admits_is_stopped(make):
+    decoders, content = Decoders(Resize(32, 32), Limits(memory=30)), make()
+    assert foreseen(content) < 30e6
+    (reply,) = decoders.replies(content)
+    assert "went over the limit of 30 MB" in reply.image
+    assert next(decoders.replies(saved("RGB", "png", (9, 7)))).image.original == Header(9, 7)
+
+
+def test_a_stack_whose_last_page_lies_is_refused_whole(tmp_path_factory):
+    with serving(small_model("classify", tmp_path_factory).folder, limits=Limits(memory=30)) as client:
+        assert len(post(client, tiff_that_lies(16, pages=3)).json()["pages"]) == 3
+        refused = post(client, tiff_that_lies(8000, pages=3))
+        assert refused.status_code == 422 and "went over the limit of 30 MB" in refused.json()["error"]
+
+
+def test_a_slow_decoder_is_stopped_and_a_crashed_one_replaced():
+    before, small = set(psutil.Process().children()), saved("RGB", "png", (9, 7))
+    decoders = Decoders(Resize(32, 32), Limits())
+    decoders.warm_up()
+    (child,) = set(psutil.Process().children()) - before
+    child.kill()
+    assert "crashed" in next(decoders.replies(small)).image
+    assert next(decoders.replies(small)).image.size == (32, 32)
+    hasty = Decoders(Resize(32, 32), Limits(decode_seconds=0.01))
+    assert "limit of 0.01 seconds" in next(hasty.replies(png_of_many_chunks(500_000))).image
+    del decoders
+    gc.collect()
+    assert set(psutil.Process().children()) <= before

@@ -17,7 +17,7 @@ from convolva.data.images import MAX_PIXELS, Decoded, Header, ImageSource, Unrea
 from convolva.data.pixels import Levels, Raster, from_deep_grey, is_deep, to_viewable
 from convolva.data.records import Sample
 from convolva.data.resize import Resize
-from convolva.data.sources import Frame, Page, explained, open_image, opened
+from convolva.data.sources import Frame, Page, Shrunk, explained, open_image, opened
 from convolva.data.statistics import spread
 from convolva.host.threads import in_threads
 
@@ -72,6 +72,7 @@ def _with_pillow(source: ImageSource) -> Iterator[Image.Image]:
                 pixels = Image.fromarray(pixels.values[..., 0].astype(np.float32)) if stored.grey else _mapped(pixels)
         yield pixels
     else:
+        assert not isinstance(source, Shrunk)  # only the server has those
         with opened(source.file if isinstance(source, Page | Frame) else source) as image:
             yield image
 

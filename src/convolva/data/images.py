@@ -15,7 +15,7 @@ from PIL import Image, ImageFile
 from convolva.data.levels import NO_DATA, Exposures, OffScale, factor_for, factor_for_bytes, own_levels
 from convolva.data.pixels import Levels, Raster, to_viewable
 from convolva.data.ranges import ValueRange, measure
-from convolva.data.sources import MAX_PIXELS, Header, ImageSource, UnreadableImage, open_image, opened, pages_of
+from convolva.data.sources import MAX_PIXELS, Header, ImageSource, Shrunk, UnreadableImage, open_image, opened, pages_of
 from convolva.errors import InputError
 
 __all__ = [
@@ -125,6 +125,8 @@ def decode_image(
 
     `levels`, `exposures` and `upper_byte_from` are a model's, as `Resize` has them.
     """
+    if isinstance(source, Shrunk):
+        return Decoded(source.image, source.original, source.size, 0.0, source.rescaled)
     source = _with_all_bits(source)
     with open_image(source, max_pixels) as stored:
         pixels, header = stored.read(), stored.header

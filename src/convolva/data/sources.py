@@ -23,7 +23,7 @@ from convolva.data.pixels import Raster, from_array, from_deep_grey, is_deep
 from convolva.errors import InputError
 
 if TYPE_CHECKING:
-    from convolva.data.tiff import Directory, Segments
+    from convolva.data.tiff import Directory
 
 MAX_PIXELS = 178_956_970  # Pillow's own limit
 # Pillow warns from half of its limit, which phone cameras have passed.
@@ -74,7 +74,26 @@ class Frame:
         return self.video.file
 
 
-ImageSource = str | os.PathLike[str] | bytes | Image.Image | np.ndarray | Page | Frame
+@dataclass(frozen=True, slots=True)
+class Shrunk:
+    """An image that another process has decoded for a model: upright, on its scale, and at the size that it needs."""
+
+    mode: str
+    size: tuple[int, int]
+    pixels: bytes
+    original: Header
+    rescaled: float | None  # the factor that brought its values to the model's scale
+
+    @classmethod
+    def of(cls, image: Image.Image, width: int, height: int, rescaled: float | None) -> Shrunk:
+        return cls(image.mode, image.size, image.tobytes(), Header(width, height), rescaled)
+
+    @property
+    def image(self) -> Image.Image:
+        return Image.frombytes(self.mode, self.size, self.pixels)
+
+
+ImageSource = str | os.PathLike[str] | bytes | Image.Image | np.ndarray | Page | Frame | Shrunk
 
 
 class UnreadableImage(InputError):
@@ -118,7 +137,7 @@ class Stored:
     read: Callable[[], Image.Image | Raster]  # as it is stored: perhaps on its side
     coarseness: float = 0.0  # the step to which compression rounded it; 0 if it is lossless
     others: Callable[[], str | None] = lambda: None  # what the file has after this image, such as "3 pages"
-    segments: Segments | None = None  # of a TIFF
+    format: str | None = None  # of its file, as Pillow names it
 
 
 def pages_of(source: ImageSource, most: float = math.inf) -> list[Page]:
@@ -193,7 +212,7 @@ def _of_pixels(pixels: Image.Image | Raster, max_pixels: int) -> Stored:
 
 def _of_file(file: IO[bytes], start: bytes, max_pixels: int) -> Stored:
     image = _with_pillow(file, start)
-    stored = _of_pixels(image, max_pixels)
+    stored = replace(_of_pixels(image, max_pixels), format=image.format)
     if read := deep_reader(image, file):
         # Pillow calls a PNG's 16-bit grey with alpha RGBA.
         grey = stored.grey or image.tile[0].args == "LA;16B"
@@ -213,7 +232,7 @@ def _of_tiff(file: IO[bytes], directory: Directory | None, max_pixels: int) -> S
     tiff = Tiff(file)
     page = tiff.page(directory or next(tiff.pages()))
     _check_size(*page.size, max_pixels)
-    if max(page.segments.pixels, _SMALLEST_TILE * page.segments.count) > max(max_pixels, _LARGEST_SPARE_TILE):
+    if max(page.segment_pixels, _SMALLEST_TILE * page.segments) > max(max_pixels, _LARGEST_SPARE_TILE):
         raise ValueError("its tiles or strips are too large or too many; save it with tiles of 256 x 256")
     if page.needs_pillow:
         image = Image.open(file, formats=["TIFF"])
@@ -221,7 +240,7 @@ def _of_tiff(file: IO[bytes], directory: Directory | None, max_pixels: int) -> S
         stored = _of_pixels(image, max_pixels)
     else:
         stored = Stored(Header.of(page.size, page.orientation), page.grey, page.deep_bytes, page.read)
-    return replace(stored, others=others, segments=page.segments)
+    return replace(stored, others=others, format="TIFF")
 
 
 def _with_pillow(file: IO[bytes], start: bytes) -> ImageFile.ImageFile:

@@ -11,7 +11,7 @@ from typing import IO
 import numpy as np
 import tifffile
 from PIL import ExifTags, Image
-from tifffile import COMPRESSION, EXTRASAMPLE, PHOTOMETRIC, TIFF, TiffPage
+from tifffile import COMPRESSION, EXTRASAMPLE, PHOTOMETRIC, TiffPage
 
 from convolva.data.pixels import Raster
 
@@ -27,23 +27,6 @@ class Directory:
     index: int
     offset: int
     plane: int = 0  # ImageJ past 4 GB, and MetaMorph, put all the pages' pixels after the one directory
-
-
-@dataclass(frozen=True, slots=True)
-class Segments:
-    """The strips or tiles of a page. Each is decoded whole, and a tile may be larger than its image."""
-
-    count: int
-    pixels: int  # of one
-    buffer: int  # the bytes that decoding one takes
-
-    @classmethod
-    def of(cls, tags: TiffPage) -> Segments:
-        pixels = tags.tilewidth * tags.tilelength * tags.tiledepth or tags.imagewidth * tags.rowsperstrip
-        # A predictor copies the samples, and an image codec keeps 32 bits of its own for each.
-        sample = 2 * (tags.dtype.itemsize if tags.dtype else 8) + 4 * (tags.compression in TIFF.IMAGE_COMPRESSIONS)
-        in_place = tags.compression == COMPRESSION.NONE and not tags.is_tiled
-        return cls(len(tags.dataoffsets), pixels, 0 if in_place else pixels * tags.samplesperpixel * sample)
 
 
 class Tiff:
@@ -115,7 +98,9 @@ class TiffImage:
         self._tags, self.directory = tags, directory
         self.size = tags.imagewidth, tags.imagelength
         self.orientation = tags.tags.valueof(ExifTags.Base.Orientation, 1)
-        self.segments = Segments.of(tags)
+        # Strips or tiles. Each is decoded whole, and a tile may be larger than its image.
+        self.segments = len(tags.dataoffsets)
+        self.segment_pixels = tags.tilewidth * tags.tilelength * tags.tiledepth or tags.imagewidth * tags.rowsperstrip
         size = 1 if tags.dtype is None or tags.photometric == PHOTOMETRIC.PALETTE else tags.dtype.itemsize
         self.deep_bytes = size * tags.samplesperpixel if size > 1 else 0
         self.grey = tags.photometric in _GREY and self._bands < 3

@@ -1,9 +1,9 @@
 """The routes. An image arrives only as the bytes of an upload: no URL is fetched and no path is opened."""
 
-import asyncio
 import json
 from collections.abc import Sequence
 from dataclasses import dataclass, field, fields, make_dataclass
+from functools import partial
 from importlib.metadata import version
 from typing import Annotated, Any, get_type_hints
 
@@ -14,8 +14,9 @@ from starlette.exceptions import HTTPException
 from starlette.middleware.trustedhost import TrustedHostMiddleware
 
 from convolva.model.predictor import Model
+from convolva.serve.admission import Admission, OneFileRoute
 from convolva.serve.lanes import Lanes
-from convolva.serve.limits import Admission, Limits, OneFileRoute
+from convolva.serve.limits import Limits
 from convolva.serve.page import Page
 from convolva.serve.uploads import body_of
 from convolva.tasks.decoder import Failure, Result
@@ -70,11 +71,10 @@ def application(
     @app.post("/draw", include_in_schema=False)
     async def draw(image: Upload) -> Response:
         """The answer as a piece of the page."""
-        results, pool = await lanes.answer(image)
+        results, lane = await lanes.answer(image)
         if isinstance(results[0], Failure):
             return HTMLResponse(page.refusal(results[0]), headers=page.headers)
-        piece = await asyncio.wrap_future(pool.submit(page.drawn, results, image.file))
-        return HTMLResponse(piece, headers=page.headers)
+        return HTMLResponse(await lane.show(image, partial(page.drawn, results)), headers=page.headers)
 
     @app.exception_handler(HTTPException)
     async def refused(_: Request, error: HTTPException) -> Response:

@@ -5,14 +5,13 @@ from __future__ import annotations
 import base64
 import hashlib
 import json
-from functools import partial
-from typing import IO, Any
+from typing import Any
 
-from convolva.data.sources import Header
+from convolva.data.bounded import SHOWN
+from convolva.data.sources import Shrunk
 from convolva.model.predictor import Model
 from convolva.report.markup import render
 from convolva.report.sketch import Sketch, data_uri
-from convolva.serve.memory import SHOWN
 from convolva.serve.uploads import body_of
 from convolva.tasks.decoder import Failure, Result
 from convolva.tasks.drawing import Palette
@@ -38,22 +37,15 @@ class Page:
     def refusal(self, failure: Failure) -> bytes:
         return render("server/answer.html", result=failure, sketch=None)
 
-    def drawn(self, results: list[Result], file: IO[bytes]) -> bytes:
-        """It is drawn here because a browser cannot show a TIFF or 16 bits."""
-        file.seek(0)
-        # A JPEG is decoded at twice what is needed, and the page takes it as it comes.
-        decoded = self._config.resize.decode(file.read(), needed=partial(_shown, side=SHOWN // 2))
-        header = decoded.header
-        source = data_uri(decoded.resized(*_shown(header)), SHOWN)
-        sketch = Sketch(source, header.width, header.height, Palette(self._config.names))
+    def drawn(self, results: list[Result], shown: Shrunk | str) -> bytes:
+        """It is drawn here because a browser cannot show a TIFF or 16 bits. A `str` says why there is no image."""
+        if isinstance(shown, str):
+            return self.refusal(Failure(results[0].image, shown))
+        size = shown.original
+        sketch = Sketch(data_uri(shown.image, SHOWN), size.width, size.height, Palette(self._config.names))
         results[0].mark(sketch)
         answer = _indented(body_of(results))
         return render("server/answer.html", result=results[0], pages=len(results), sketch=sketch, answer=answer)
-
-
-def _shown(size: Header, side: int = SHOWN) -> tuple[int, int]:
-    scale = min(side / max(size.width, size.height), 1)
-    return max(round(size.width * scale), 1), max(round(size.height * scale), 1)
 
 
 def _indented(fields: dict[str, Any]) -> str:
