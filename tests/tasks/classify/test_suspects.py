@@ -2,13 +2,12 @@ import json
 
 import numpy as np
 import pytest
-import torch
 from drawn_classes import QUICK, write_classes
 from sklearn.linear_model import Ridge
 
 import convolva
 from convolva.data.records import Sample
-from convolva.tasks.classify import suspects
+from convolva.tasks.classify import ridge, suspects
 
 NAMES = tuple("abcd")
 
@@ -18,21 +17,21 @@ def find(members, labels, multi_label=False):
     rng = np.random.default_rng(0)
     features = members @ rng.normal(size=(4, 400)) + rng.normal(size=(len(members), 400))
     samples = [Sample(str(row), np.zeros(0), tuple(np.array(NAMES)[has])) for row, has in enumerate(labels)]
-    return suspects.find_suspects(torch.from_numpy(features).float(), samples, NAMES, multi_label)
+    return suspects.find_suspects(features, samples, NAMES, multi_label)
 
 
 def test_the_closed_form_equals_fitting_again_without_each_image(monkeypatch):
-    monkeypatch.setattr(suspects, "_ROWS", 7)
+    monkeypatch.setattr(ridge, "_ROWS", 7)
     rng = np.random.default_rng(0)
     features, targets, weights = rng.normal(3, 2, (20, 30)), rng.random((20, 2)) < 0.5, rng.uniform(0.5, 3, 20)
     design = np.c_[(features - features.mean(0)) / np.sqrt(features.var(0).sum()), np.ones(20)]
-    ridge = Ridge(suspects.RIDGE, fit_intercept=False)
+    reference = Ridge(suspects.RIDGE, fit_intercept=False)
     expected = [
-        ridge.fit(design[rest], targets[rest], weights[rest]).predict(design[~rest])[0]
+        reference.fit(design[rest], targets[rest], weights[rest]).predict(design[~rest])[0]
         for rest in ~np.eye(20, dtype=bool)
     ]
-    found = suspects.left_out(torch.tensor(features).float(), torch.tensor(targets), torch.tensor(weights).float())
-    assert found.numpy() == pytest.approx(np.array(expected), abs=1e-4)
+    found = suspects.left_out(features, targets, weights)
+    assert found == pytest.approx(np.array(expected), abs=1e-4)
 
 
 def test_changed_labels_are_found_and_a_rare_class_is_not_suspected():

@@ -125,7 +125,7 @@ class ClassifyLearner(Learner[ClassifySettings]):
         return ProbeSite(network.embedding(), cast(LinearHead, network.head).dense)
 
     def suspects(self, features: Tensor, samples: Sequence[Sample]) -> list[Mistake]:
-        return find_suspects(features, samples, self.config.names, self.multi_label)
+        return find_suspects(features.numpy(), samples, self.config.names, self.multi_label)
 
     def batch_metrics(self, maps: Sequence[Tensor], targets: Mapping[str, Tensor]) -> dict[str, Tensor]:
         if self.multi_label:

@@ -1,7 +1,7 @@
 """Labels that the other images speak against.
 
 A network fits the wrong labels that it is given, so its own predictions hide them. Here each image is scored by a
-ridge regression on the features of all the others, which has a closed form: one factorisation serves every image.
+ridge regression on the features of all the others.
 """
 
 from __future__ import annotations
@@ -9,10 +9,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-import torch
-from torch import Tensor
+import numpy as np
 
 from convolva.tasks.classify.labels import label_matrix
+from convolva.tasks.classify.ridge import Ridge, blocks
 from convolva.tasks.evaluation import Mistake
 
 if TYPE_CHECKING:
@@ -21,57 +21,47 @@ if TYPE_CHECKING:
 RIDGE = 1.5  # times the mean squared length of a feature vector
 FEWEST = 5  # images with a label, below which the others cannot speak for it
 SURE = 0.75  # for one label among several: how far the others' verdict must lie from the given 0 or 1
-_ROWS = 4096  # at a time
 
 
 def find_suspects(
-    features: Tensor, samples: Sequence[Sample], names: Sequence[str], multi_label: bool
+    features: np.ndarray, samples: Sequence[Sample], names: Sequence[str], multi_label: bool
 ) -> list[Mistake]:
     """The likeliest wrong label first."""
-    given = torch.from_numpy(label_matrix(samples, names))
-    sizes = given.sum(0)
-    if multi_label:
-        votes = left_out(features, given, torch.ones(len(given)))
-        doubts, labels = ((votes - given.float()) * (1 - 2 * given.float()) * (sizes >= FEWEST)).max(1)
-        doubts -= SURE
-    else:
-        # Every class weighs the same, or a rare one would be outvoted on each of its images.
-        size = sizes[given.byte().argmax(1)]
-        votes = left_out(features, given, len(given) / (size * sizes.count_nonzero()))
-        rival, labels = votes.masked_fill(given, -torch.inf).max(1)
-        # Only where another class has twice the vote: a close second is a hard image, not a wrong label.
-        doubts = (rival / 2 - votes[given]) * (size >= FEWEST)
+    given = label_matrix(samples, names)
 
-    def message(row: int) -> str:
-        name = names[int(labels[row])]
+    def message(row: int, label: int) -> str:
+        name = names[label]
         if not multi_label:
             return f"labelled {samples[row].labels[0]}, looks like {name}"
-        return f"labelled {name}, and looks unlike it" if given[row, labels[row]] else f"looks like {name}, unlabelled"
+        return f"labelled {name}, and looks unlike it" if given[row, label] else f"looks like {name}, unlabelled"
 
-    rows = doubts.argsort(descending=True, stable=True)[: int((doubts > 0).sum())].tolist()
-    return [Mistake(samples[row].name, float(doubts[row]), message(row)) for row in rows]
+    found = doubted(features, given, multi_label)
+    return [Mistake(samples[row].name, doubt, message(row, label)) for row, label, doubt in found]
 
 
-def left_out(features: Tensor, targets: Tensor, weights: Tensor) -> Tensor:
+def doubted(features: np.ndarray, given: np.ndarray, multi_label: bool) -> list[tuple[int, int, float]]:
+    """The row of each suspect in a matrix of labels, the column that it looks like or unlike, and the doubt."""
+    if not len(given) or not np.isfinite(features).all():
+        return []
+    sizes = given.sum(0)
+    if multi_label:
+        votes = left_out(features, given, np.ones(len(given)))
+        against = (votes - given) * np.where(given, -1, 1) * (sizes >= FEWEST)
+        doubts = against.max(1) - SURE
+    else:
+        # Every class weighs the same, or a rare one would be outvoted on each of its images.
+        size = sizes[given.argmax(1)]
+        votes = left_out(features, given, len(given) / (size * np.count_nonzero(sizes)))
+        against = np.where(given, np.finfo(np.float32).min, votes)
+        # Only where another class has twice the vote: a close second is a hard image, not a wrong label.
+        doubts = (against.max(1) / 2 - votes[given]) * (size >= FEWEST)
+    rows = np.argsort(-doubts, kind="stable")[: np.count_nonzero(doubts > 0)]
+    return list(zip(rows.tolist(), against[rows].argmax(1).tolist(), doubts[rows].tolist(), strict=True))
+
+
+def left_out(features: np.ndarray, targets: np.ndarray, weights: np.ndarray) -> np.ndarray:
     """What a weighted ridge regression predicts for each row, had it been fitted without that row."""
-    variance, mean = torch.var_mean(features, 0, correction=0)
-    length = variance.sum().sqrt().item() or 1.0
-    blocks = [slice(start, start + _ROWS) for start in range(0, len(features), _ROWS)]
-
-    def design(rows: slice) -> Tensor:
-        return torch.nn.functional.pad((features[rows] - mean) / length, (0, 1), value=1)
-
-    gram, moments = RIDGE * torch.eye(len(mean) + 1), torch.zeros(len(mean) + 1, targets.shape[1])
-    for rows in blocks:
-        weighted = (design(rows) * weights[rows, None]).T
-        gram.addmm_(weighted, design(rows))
-        moments.addmm_(weighted, targets[rows].float())
-    lower, _ = torch.linalg.cholesky_ex(gram)  # features that are not finite give no suspects, and no error
-    coefficients = torch.cholesky_solve(moments, lower)
-
-    def predict(rows: slice) -> Tensor:
-        whitened = torch.linalg.solve_triangular(lower, design(rows).T, upper=False)
-        leverage = (weights[rows] * whitened.square().sum(0))[:, None]
-        return (design(rows) @ coefficients - leverage * targets[rows]) / (1 - leverage)
-
-    return torch.cat([predict(rows) for rows in blocks])
+    mean, parts = features.mean(0), blocks(len(features))
+    variance = sum(float(np.square(features[rows] - mean).sum()) for rows in parts) / len(features)
+    ridge = Ridge(features, targets, weights, RIDGE, mean, variance**0.5 or 1.0)
+    return np.concatenate([ridge.left_out(rows) for rows in parts])
