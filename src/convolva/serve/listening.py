@@ -9,6 +9,7 @@ from contextlib import suppress
 from typing import TYPE_CHECKING
 
 import uvicorn
+from starlette.types import ASGIApp
 
 from convolva.errors import InputError
 from convolva.host.console import note, printable
@@ -29,7 +30,7 @@ def run(
     proxied: Sequence[str] = (),
 ) -> None:
     """Serve until interrupted. `proxied` are host names that a proxy on this computer passes on."""
-    with _listen(host, port) as listener:
+    with listen(host, port) as listener:
         address, port = listener.getsockname()[:2]
         name = f"[{address}]" if ":" in address else address
         local = ipaddress.ip_address(address).is_loopback
@@ -38,18 +39,22 @@ def run(
         if not local:
             note("Anyone who can reach this computer can use the model: there is no password and no encryption.")
         print(printable(f"Serving {model.title} at http://{name}:{port}"), flush=True)
-        settings = uvicorn.Config(app, log_level="warning", access_log=False, timeout_graceful_shutdown=5)
-        with suppress(KeyboardInterrupt):
-            uvicorn.Server(settings).run([listener])
+        answer_on(listener, app)
 
 
-def _listen(host: str, port: int) -> socket.socket:
+def answer_on(listener: socket.socket, app: ASGIApp) -> None:
+    """Until interrupted."""
+    settings = uvicorn.Config(app, log_level="warning", access_log=False, timeout_graceful_shutdown=5)
+    with suppress(KeyboardInterrupt):
+        uvicorn.Server(settings).run([listener])
+
+
+def listen(host: str, port: int, flags: str = "--host or --port") -> socket.socket:
+    """`flags` are those by which the user may choose another place."""
     try:
         listener = socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
     except OSError as error:
-        raise InputError(
-            f"Cannot listen on {host}, port {port}: {error.strerror}. Try another --host or --port."
-        ) from error
+        raise InputError(f"Cannot listen on {host}, port {port}: {error.strerror}. Try another {flags}.") from error
     # Connections inherit this. Without it, an answer's body would wait 40 ms behind its header.
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     return listener

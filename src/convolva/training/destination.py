@@ -7,9 +7,8 @@ from contextlib import contextmanager, suppress
 from itertools import count, takewhile
 from pathlib import Path
 
-from filelock import FileLock, Timeout
-
 from convolva.errors import InputError
+from convolva.host.locks import locked
 from convolva.model import folder
 from convolva.training import checkpoint
 
@@ -62,23 +61,13 @@ def check_destination(out: Path, sources: Iterable[Path], *, resume: bool, overw
 
 @contextmanager
 def claimed(out: Path) -> Iterator[None]:
-    """Keep other runs out of the folder. The system lets go of the lock however the process ends."""
-    created, lock = not out.exists(), FileLock(out / _LOCK)
-    # A file system without locks must not stop a run, and a folder that cannot be written is reported as it begins.
-    with suppress(OSError, NotImplementedError):
-        out.mkdir(parents=True, exist_ok=True)
-        try:
-            lock.acquire(timeout=0)
-        except Timeout:
-            raise InputError(
-                f"Another run is training into {out}. Wait for it to end or stop it, or choose another --out."
-            ) from None
+    """Keep other runs out of the folder."""
+    created = not out.exists()
+    refusal = f"Another run is training into {out}. Wait for it to end or stop it, or choose another --out."
     try:
-        yield
+        with locked(out / _LOCK, refusal):
+            yield
     finally:
-        with suppress(OSError):  # while it is held, or another run could lock a file that is about to go
-            (out / _LOCK).unlink()
-        lock.release()
         if created:
             with suppress(OSError):  # unless something was saved
                 out.rmdir()
