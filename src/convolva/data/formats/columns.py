@@ -23,6 +23,7 @@ SPLIT_FLAGS: dict[str, tuple[Split, Split]] = {
     "istest": ("test", "train"),
 }
 SPLIT_COLUMNS = ("split", "subset", "set", "dataset", "partition", "usage", "phase", "traintest", *SPLIT_FLAGS)
+LABELLED_COLUMNS = ("image", "label", "suggestion")  # with which a table of `convolva label` begins
 IGNORE_COLUMNS = ("difficult", "iscrowd", "isgroupof", "ignore")
 DENIED = "a confidence of 0 means that the class is absent"
 BLANKS = frozenset({"", "nan", "na", "n/a", "#n/a", "null", "none", "-"})
@@ -31,6 +32,8 @@ BLANKS = frozenset({"", "nan", "na", "n/a", "#n/a", "null", "none", "-"})
 _TRUE = "true", "yes", "y", "x", "wahr", "vrai", "verdadero", "vero", "verdadeiro", "waar", "prawda", "истина"
 _FALSE = "false", "no", "n", "", "falsch", "faux", "falso", "onwaar", "fałsz", "ложь"
 _TRUTHS = dict.fromkeys(_TRUE, True) | dict.fromkeys(_FALSE, False)
+
+_FORMULA = re.compile(r"'*(\s*[-=+@]|[\t\r\n])")
 
 
 def column_key(name: str) -> str:
@@ -49,6 +52,16 @@ def truth(cell: str) -> bool | None:
     if (number := whole_number(cell)) in (-1, 0, 1):
         return number == 1
     return _TRUTHS.get(cell.lower())
+
+
+def inert(text: str) -> str:
+    """A spreadsheet runs text that looks like a formula, unless an apostrophe comes first."""
+    return f"'{text}" if _FORMULA.match(text) else text
+
+
+def from_inert(cell: str) -> str:
+    """The text that `inert` was given. A spreadsheet may have saved it with the apostrophe or without."""
+    return cell.removeprefix("'") if _FORMULA.match(cell) else cell
 
 
 def no_such_column(file: Path, label_column: str, names: Iterable[str]) -> InputError:

@@ -12,7 +12,16 @@ from pathlib import Path
 from convolva.data.files import split_mentioned
 from convolva.data.formats import box_csv, deeplabcut, label_studio, point_csv, via
 from convolva.data.formats.collector import Collector, two_versions
-from convolva.data.formats.columns import DENIED, LABEL_COLUMNS, SPLIT_COLUMNS, column_key, no_such_column, truth
+from convolva.data.formats.columns import (
+    DENIED,
+    LABEL_COLUMNS,
+    LABELLED_COLUMNS,
+    SPLIT_COLUMNS,
+    column_key,
+    from_inert,
+    no_such_column,
+    truth,
+)
 from convolva.data.formats.reading import clean
 from convolva.data.formats.table import Row, Table, find_tables, image_cells, parse_table, tables
 from convolva.data.formats.tree import Tree
@@ -32,6 +41,15 @@ _GRADES = ("grade", "severity", "stage", "level", "status", "result", "outcome",
 def recognises(table: Table) -> bool:
     others = (box_csv, point_csv, deeplabcut, label_studio, via)
     return table.image_column is not None and not any(other.recognises(table) for other in others)
+
+
+def is_labelled(table: Table) -> bool:
+    """Whether `convolva label` wrote it. A cell is then one class, whatever it looks like."""
+    return table.header[: len(LABELLED_COLUMNS)] == LABELLED_COLUMNS
+
+
+def one_class(cell: str) -> str:
+    return clean(from_inert(cell))
 
 
 def find(tree: Tree) -> list[Path]:
@@ -63,7 +81,8 @@ def read(tree: Tree, files: list[Path]) -> Dataset:
 def read_tables(collector: Collector, found: list[Table]) -> Dataset:
     tree = collector.tree
     sources = [(table, _required_columns(table, tree.wanted.label_column)) for table in found]
-    divide = _divider(collector, [(table, columns[0]) for table, columns in sources if len(columns) == 1])
+    named = [(table, columns[0]) for table, columns in sources if len(columns) == 1]
+    divide = _divider(collector, [(table, column) for table, column in named if not is_labelled(table)])
     images: dict[tuple[Path, Split | None], list[Sample]] = defaultdict(list)
     versions: dict[tuple[Path, Split | None], dict[Path, set[str]]] = defaultdict(lambda: defaultdict(set))
     for table, columns in sources:
@@ -71,8 +90,9 @@ def read_tables(collector: Collector, found: list[Table]) -> Dataset:
         if tree.is_folder or column_key(headings[0]) not in ("label", "labels", "class", ""):
             where = f", column{'s' * (len(columns) > 1)} {some_of(headings, most=12)}" if headings[0] else ""
             collector.note("format", f"the classes are taken from {table.file}{where}")
+        classes = _undivided if is_labelled(table) else divide
         for written, split, row in table.records(tree):
-            labels = divide(row[columns[0]]) if len(columns) == 1 else _ticked(table, row, columns)
+            labels = classes(row[columns[0]]) if len(columns) == 1 else _ticked(table, row, columns)
             if image := collector.locate(written, table.file, split, next(iter(labels), "")):
                 if table.denies(row):
                     labels = ()
@@ -127,6 +147,8 @@ def _required_columns(table: Table, label_column: str | None) -> list[int]:
         raise InputError(
             f"{table.file}: cannot tell which column has the classes {found}; call it 'label', or give --label-column"
         )
+    if is_labelled(table):
+        return columns
     runs = re.search(r"^rle|encodedpixels", column_key(table.header[columns[0]]))
     masks = runs or all(columns[0] in image_cells(row) for row in table.rows)
     if packed := next((row for row in table.rows if masks or _JSON.match(row[columns[0]])), None):
@@ -164,6 +186,10 @@ def _ticked(table: Table, row: Row, columns: list[int]) -> tuple[str, ...]:
         if truth(row[column]) is None:
             raise table.error(row, f"{row[column]!r} under {table.header[column]} is neither 0 nor 1")
     return tuple(sorted(table.header[column] for column in columns if truth(row[column])))
+
+
+def _undivided(cell: str) -> tuple[str, ...]:
+    return (name,) if (name := one_class(cell)) else ()
 
 
 def _divider(collector: Collector, sources: list[tuple[Table, int]]) -> Callable[[str], tuple[str, ...]]:
