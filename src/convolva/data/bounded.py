@@ -135,15 +135,10 @@ def _shrunk(source: ImageSource, job: Job) -> Shrunk:
         original = scene.layout.placement
         return Shrunk.of(scene.image, original.width, original.height, scene.rescaled)
     # A JPEG is decoded at twice what is needed, and a person can take it as it comes.
-    decoded = resize.decode(source, most, partial(_shown, side=SHOWN // 2) if job.shown else None)
+    decoded = resize.decode(source, most, partial(Header.within, side=SHOWN // 2) if job.shown else None)
     width, height = decoded.header.width, decoded.header.height
-    size = _shown(decoded.header) if job.shown else resize.place(width, height).inner_size
+    size = decoded.header.within(SHOWN) if job.shown else resize.place(width, height).inner_size
     return Shrunk.of(decoded.resized(*size), width, height, decoded.rescaled)
-
-
-def _shown(size: Header, side: int = SHOWN) -> tuple[int, int]:
-    scale = min(side / max(size.width, size.height), 1)
-    return max(round(size.width * scale), 1), max(round(size.height * scale), 1)
 
 
 def main() -> None:

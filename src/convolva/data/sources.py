@@ -126,6 +126,11 @@ class Header:
     def sideways(self) -> bool:
         return self.orientation >= 5
 
+    def within(self, side: int) -> tuple[int, int]:
+        """The width and height, shrunk if need be to at most this many pixels."""
+        scale = min(side / max(self.width, self.height), 1)
+        return max(round(self.width * scale), 1), max(round(self.height * scale), 1)
+
 
 @dataclass(frozen=True, slots=True)
 class Stored:
