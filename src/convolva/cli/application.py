@@ -9,6 +9,7 @@ from convolva import __version__
 
 COMMANDS = (
     "demo",
+    "label",
     "train",
     "predict",
     "eval",
