@@ -147,16 +147,26 @@ class SumsArg(NamedTuple):
         return first, second
 
     def add_up(
-        self, channels: Value, terms: Callable[[Value, Strip], tuple[Value, Value]], reads: Sequence[Matrix] = ()
+        self,
+        channels: Value,
+        terms: Callable[[Value, Strip], tuple[Value, Value]],
+        reads: Sequence[Matrix] = (),
+        out: Matrix | None = None,
     ) -> None:
-        """This task's sums of `a` and of `a * b`, where `a, b = terms(row, c)`. It prefetches what that `reads`."""
+        """This task's sums of `a` and of `a * b`, where `a, b = terms(row, c)`. It prefetches what that `reads`.
+
+        `a` goes to `out`, after several rows are read: a masked load would wait for a store to the row before it.
+        """
         e = channels.e
         (start, count), (first, second) = self.rows.piece(e.task), self.cleared(channels)
         for rows in e.unrolled(count, _TOGETHER, 1):
             for c in e.strips(channels):
                 for matrix in reads:
                     matrix.prefetch_beyond(start + rows[0], len(rows), c)
-                (a, b), *rest = (terms(start + row, c) for row in rows)
+                (a, b), *rest = pairs = [terms(start + row, c) for row in rows]
+                if out:
+                    for row, (kept, _) in zip(rows, pairs, strict=True):
+                        out.row(start + row)[c] = kept
                 plain, products = a, a * b
                 for a, b in rest:
                     plain, products = plain + a, products + a * b
@@ -180,11 +190,10 @@ def differentiate(
     def terms(row: Value, c: Strip) -> tuple[Value, Value]:
         gradient = dy.row(row)[c] * operands.slope(parts, row, c)
         x = operands.x.row(row)[c]
-        if stores:
-            out.row(row)[c] = gradient
         return gradient, x - centre[c] if parts.affine else x
 
-    sums.add_up(channels, terms, [dy, operands.x, *[operands.addend] * parts.adds, *[operands.result] * parts.shown])
+    reads = [dy, operands.x, *[operands.addend] * parts.adds, *[operands.result] * parts.shown]
+    sums.add_up(channels, terms, reads, out if stores else None)
 
 
 def gradient_sums(

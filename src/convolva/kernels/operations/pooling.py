@@ -11,7 +11,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import reduce
 from itertools import product
-from operator import or_
+from operator import add, or_
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -138,6 +138,38 @@ def take_small_maxima(
 
 
 @routine
+def sum_small_ranges(
+    e: Emitter,
+    mode: Mode,
+    length: int,
+    *,
+    x: ImageArg,
+    y: ImageArg,
+    addend: ImageArg,
+    down: _TablesArg,
+    across: _TablesArg,
+    blocks: PartitionArg,
+    channels: Value,
+) -> None:
+    """Of ranges that all have this short `length`. With few channels, loops over them would cost more than the sums."""
+    for _, n, row, column in raster(e, *blocks.piece(e.task), y.height, y.width):
+        top, left = down.bound(row, 0), across.bound(column, 0)
+        places = [(top + i, left + j) for i, j in product(range(length), repeat=2)]
+        weighed = places if mode == "weigh inputs" else [(row, column)] * len(places)
+        terms = [
+            (x.pixel(n, *at), down.weights[i] * across.weights[j]) for at, (i, j) in zip(places, weighed, strict=True)
+        ]
+        target, added = y.pixel(n, row, column), addend.pixel(n, row, column)
+        for c in e.strips(channels):
+            total = e.variable(reduce(add, (pixel[c] * weight for pixel, weight in terms)))
+            with e.when(addend.data.given):
+                total.value += added[c]
+            target[c] = total.value
+            for pixel in _below(x, n, top + length, left) if length > 1 else ():
+                pixel.prefetch_share(length, c)
+
+
+@routine
 def reduce_ranges(
     e: Emitter,
     mode: Mode,
@@ -188,8 +220,11 @@ def _reduce(
     blocks = s.streaming_partition(y.pixels, ceil_div(x.area, y.area) * x.pixel_bytes)
     tables = {"down": down.tables(x.height, y.height), "across": across.tables(x.width, y.width)}
     shared: dict[str, Any] = {"x": x, "y": y, "blocks": blocks, **tables}
-    if mode == "max" and (longest := _unrolled(down, across)):
+    longest = _unrolled(down, across)
+    if longest and mode == "max":
         return s.add(take_small_maxima(longest), blocks.pieces, channels=x.channels, **shared)
+    if longest and all((axis.stops - axis.starts == longest).all() for axis in (down, across)):
+        return s.add(sum_small_ranges(mode, longest), blocks.pieces, addend=addend, channels=x.channels, **shared)
     spans = Partition(x.channels, 1, 1) if y.pixels >= s.threads else s.partition(x.channels, x.channels, panel(s.isa))
     s.add(reduce_ranges(mode), blocks.pieces * spans.pieces, addend=addend, spans=spans, **shared)
 
