@@ -17,7 +17,7 @@ def demo(
 ) -> None:
     """Train a small model and try it, offline and with no data of yours."""
     from convolva import tasks
-    from convolva.model.outputs import drawn
+    from convolva.model.drawings import drawings
     from convolva.training.destination import check_destination
     from convolva.training.train import train
 
@@ -41,6 +41,7 @@ def demo(
             Path(path).write_bytes(image.read_bytes())
     print("\nImages that it has never seen:")
     answers = zip(model.predict(paths), paths, strict=True)
-    for result, _ in drawn(answers, examples / "drawn", paths, names=model.config.names):
-        print(printable(f"  {result.image}: {result.describe()}"))
+    with drawings(examples / "drawn", paths, names=model.config.names).open(answers) as drawn:
+        for result, _ in drawn:
+            print(printable(f"  {result.image}: {result.describe()}"))
     print(printable(f"Predictions are drawn in {examples / 'drawn'}. Next: convolva predict {out} {paths[0]} --json"))

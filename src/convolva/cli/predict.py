@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated
 
 import typer
 
@@ -17,7 +17,6 @@ from convolva.cli.options import (
     WeightsFlag,
     thresholds,
 )
-from convolva.errors import InputError
 
 
 def predict(
@@ -45,10 +44,19 @@ def predict(
         typer.Option(metavar="FILE", help="Also write a page on the videos: trajectories, counts, doubtful frames."),
     ] = None,
     labels: Annotated[
-        Path | None, typer.Option(metavar="DIR", help="Also write the keypoints in another tool's --format.")
+        Path | None, typer.Option(metavar="DIR", help="Also write the answers as labels, to correct or to analyse.")
     ] = None,
     label_format: Annotated[
-        Literal["deeplabcut"] | None, typer.Option("--format", metavar="NAME", help="Of --labels: deeplabcut.")
+        str | None,
+        typer.Option(
+            "--format", metavar="NAME", help="Of --labels: csv, coco, yolo, labelme, label-studio, deeplabcut."
+        ),
+    ] = None,
+    sort: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="Also copy each image into a folder for its class.")
+    ] = None,
+    embeddings: Annotated[
+        Path | None, typer.Option(metavar="FILE.npz", help="Also write each image's feature vector.")
     ] = None,
     threshold: ThresholdFlag = None,
     tile: TileFlag = None,
@@ -57,11 +65,10 @@ def predict(
     weights: WeightsFlag = None,
 ) -> None:
     """Run a model on images or videos, and print one prediction a line."""
-    from convolva.cli.answers import Files, print_answers
+    from convolva.cli.answers import print_answers
     from convolva.model import load
+    from convolva.model.writing import Files
 
-    if bool(labels) != bool(label_format):
-        raise InputError("--labels DIR and --format NAME go together, as in --labels points/ --format deeplabcut.")
-    files = Files(csv, counts, draw, explain, masks, labels, report)
+    files = Files(csv, counts, draw, explain, masks, labels, report, sort, embeddings, label_format, pixel_size)
     predictor = load(model, precision=precision, device=device, weights=weights, tile=tile)
-    print_answers(predictor, images, as_json, thresholds(threshold), files, pixel_size, every, track)
+    print_answers(predictor, images, as_json, thresholds(threshold), files, every, track)

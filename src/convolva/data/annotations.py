@@ -19,3 +19,8 @@ class Annotation:
     region: Region | None = None
     points: Mapping[str, Keypoint] = field(default_factory=dict)  # by name
     id: int | None = None  # of an object that is tracked
+
+    def point_rows(self, names: Sequence[str]) -> list[tuple[float, float, int]]:
+        """The x, y and visibility of each, which in COCO and YOLO is 0 if it has none, 1 if hidden, and otherwise 2."""
+        points = map(self.points.get, names)
+        return [(point.x, point.y, 1 + point.visible) if point else (0, 0, 0) for point in points]

@@ -1,4 +1,4 @@
-"""From pixels to polygons that can be edited. Small ones fill the very same pixels, and large ones 99% of them."""
+"""From pixels to polygons that can be edited. Small ones fill the very same pixels, and large ones nearly."""
 
 from __future__ import annotations
 
@@ -12,7 +12,8 @@ from convolva.data.regions import Region
 # Pixels, along a row or a column. Up to a half would leave every centre on its side, but pycocotools rounds to fifths.
 _EXACT = 0.3
 # Of the area over the perimeter. Following each step of a large outline would take hundreds of vertices.
-_SLACK = 0.02
+_SLACK = 0.05
+_MOST_SLACK = 2  # pixels
 _STEPS = np.array([(1, 0), (0, 1), (-1, 0), (0, -1)])  # east, south, west and north: each is a right turn from the last
 _CORNERS = np.array([(0, 0), (1, 0), (1, 1), (0, 1)])  # of a pixel, where its side that runs each way starts
 
@@ -20,7 +21,7 @@ _CORNERS = np.array([(0, 0), (1, 0), (1, 1), (0, 1)])  # of a pixel, where its s
 def polygon_of(region: Region) -> np.ndarray:
     """Vertices (x, y). Holes and further parts are joined on by seams of no width, for formats that have neither."""
     rings = list(_rings(region.bitmap()))
-    slack = _SLACK * region.area / sum(map(len, rings))
+    slack = min(_SLACK * region.area / sum(map(len, rings)), _MOST_SLACK)
     polygon, *others = (_simplified(ring, slack) for ring in rings)
     for ring in others:
         nearest = np.abs(polygon - ring[0]).sum(1).argmin()
@@ -51,7 +52,7 @@ def _rings(bitmap: np.ndarray) -> Iterator[np.ndarray]:
 
 
 def _simplified(ring: np.ndarray, slack: float) -> np.ndarray:
-    """Ramer-Douglas-Peucker. With a `slack` under half a pixel, an edge passes between the pixels that the ring parts."""
+    """Ramer-Douglas-Peucker. Without a `slack` of a whole pixel, each pixel's centre stays on its side."""
     points = np.concatenate([ring, ring[:1]])
     upright = points[:, 0] % 1 == 0  # it is on a pixel's left or right side
     kept = np.zeros(len(points), bool)
@@ -62,7 +63,7 @@ def _simplified(ring: np.ndarray, slack: float) -> np.ndarray:
         (across, down), offsets = points[last] - points[first], points[first + 1 : last] - points[first]
         distances = np.abs(offsets[:, 0] * down - offsets[:, 1] * across)
         exact = _EXACT * np.where(upright[first + 1 : last], abs(down), abs(across))
-        if (distances >= (exact if slack < 0.5 else slack * np.hypot(across, down))).any():
+        if (distances >= (exact if slack < 1 else slack * np.hypot(across, down))).any():
             kept[middle := first + 1 + int(distances.argmax())] = True
             spans += [(first, middle), (middle, last)]
     return points[kept][:-1]

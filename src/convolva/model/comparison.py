@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from convolva.data.formats.data_frames import Data, source_of
 from convolva.errors import InputError
 from convolva.inference.scoring import Scored
 from convolva.model.evaluating import gather_evidence
@@ -50,6 +51,10 @@ class Comparison:
     def json(self) -> dict[str, Any]:
         return plain(self)
 
+    def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
+        """For a notebook."""
+        printer.text(str(self))
+
     def __str__(self) -> str:
         width, (first, second) = max(map(len, self.models)), self.models
         lines = [f"{self.metric} on {self.images:,} images ({self.split})"]
@@ -68,7 +73,7 @@ class Comparison:
 def compare(
     first: Model | str | os.PathLike[str],
     second: Model | str | os.PathLike[str],
-    data: str | os.PathLike[str],
+    data: Data,
     split: str | None = None,
     label_column: str | None = None,
 ) -> Comparison:
@@ -83,8 +88,8 @@ def compare(
     names = set.intersection(*map(_fair, both))
     if not names:
         raise InputError(
-            f"{data} has no image that both models can be scored on and that neither has learned from. Give new "
-            "images, or compare their validation answers with --split val."
+            f"{source_of(data)} has no image that both models can be scored on and that neither has learned from. "
+            "Give new images, or compare their validation answers with --split val."
         )
     kept = [np.array([sample.name in names for sample in one.scored.samples]) for one in both]
     x, y = (one.scored.among(rows) for one, rows in zip(both, kept, strict=True))
@@ -121,9 +126,7 @@ def paired_interval(first: Scorer[Any], second: Scorer[Any], share: bool) -> Int
     return min(low - 1 / count, middle - 3 / count), max(high + 1 / count, middle + 3 / count)
 
 
-def _evidence(
-    model: Model, data: str | os.PathLike[str], split: str | None, label_column: str | None, quiet: bool
-) -> Evidence:
+def _evidence(model: Model, data: Data, split: str | None, label_column: str | None, quiet: bool) -> Evidence:
     try:
         return gather_evidence(model.subject(), data, split, label_column, quiet)
     except InputError as error:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -16,6 +15,7 @@ from convolva import tasks
 from convolva.data.checks import left_out, show_findings
 from convolva.data.files import split_named
 from convolva.data.formats import read_dataset
+from convolva.data.formats.data_frames import Data
 from convolva.data.formats.tree import path_parts
 from convolva.data.prepare import Scoring, prepare_scoring
 from convolva.data.records import Dataset, Finding, counted
@@ -52,7 +52,7 @@ class Subject:
 
 def gather_evidence(
     subject: Subject,
-    data: str | os.PathLike[str],
+    data: Data,
     split: str | None,
     label_column: str | None,
     quiet: bool = False,

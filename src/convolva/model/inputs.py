@@ -55,6 +55,16 @@ def named_inputs(images: ImageSource | Iterable[ImageSource]) -> Iterator[tuple[
             yield from ((f"#{position}", one) for one in _with_pages(source))
 
 
+def listed_inputs(images: ImageSource | Iterable[ImageSource]) -> list[tuple[str, Listed]]:
+    """For writing files, which are named after theirs."""
+    listed: list[tuple[str, Listed]] = []
+    for name, source in named_inputs(images):
+        if not isinstance(source, Listed) or isinstance(getattr(source, "file", name), bytes):
+            raise InputError(f"Files are written only for images that are given as paths, and {name} is not. Save it.")
+        listed.append((name, source))
+    return listed
+
+
 def require_every(every: int) -> None:
     if not isinstance(every, int | np.integer) or every < 1:
         raise InputError(f"--every is a whole number of frames, 1 or more, not {every!r}.")

@@ -1,85 +1,83 @@
-"""Answers written as images and videos: drawn on their originals, or as masks."""
+"""What every file that is written beside the answers has in common: its paths are known before any work is done."""
 
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import ExitStack, closing
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
-from itertools import groupby
 from pathlib import Path
 
-from PIL import ExifTags, Image
-
-from convolva.data.images import read_image
-from convolva.data.sources import Frame, ImageSource, Page, UnreadableImage, Video, opened
+from convolva.data.sources import ImageSource, Page
 from convolva.errors import InputError
-from convolva.host.atomic import in_use, make_writable_folder
-from convolva.host.console import note
-from convolva.host.threads import in_threads
+from convolva.host.atomic import make_writable_folder
 from convolva.model.inputs import Listed
-from convolva.tasks.config import Config
-from convolva.tasks.decoder import Answer, Failure, Result
-from convolva.tasks.dense.decoder import Masked
+from convolva.tasks.decoder import Answer, Result
 
 Key = tuple[str, int | None]  # a result's image and page
+Writer = Callable[[Result, ImageSource], None]  # takes a result, and its image
 
 
 @dataclass(frozen=True)
-class _Kind:
-    doing: str
-    software: str  # signs a file, so that a later one of its kind may replace it
-    name: Callable[[Path, Listed], str]  # from the original's
-    as_video: bool  # or else a video gets a folder, with an image for each frame
+class Output:
+    """What one flag writes. Nothing is touched until it is opened."""
 
-    def refuse_to_replace(self, target: Path, folder: Path, original: bool = False) -> None:
-        if original or (target.exists() and not self._is_ours(target)):
-            what = "video" if target.suffix == ".mp4" else "image" if target.suffix else "file"
-            raise InputError(f"{self.doing} into {folder} would overwrite the {what} {target}. Choose another folder.")
+    paths: Collection[Path]  # its files, and the folders that it fills with names that are not known yet
+    open: Callable[[Iterable[Answer]], AbstractContextManager[Iterable[Answer]]]  # passes them on, and writes them
 
-    def _is_ours(self, path: Path) -> bool:
-        if path.is_dir():
-            return not self.as_video
-        if path.suffix == ".mp4":
-            from convolva.model.video_files import is_drawn_video
+    @classmethod
+    def by(cls, writer: AbstractContextManager[Writer], paths: Collection[Path]) -> Output:
+        def passed(answers: Iterable[Answer], write: Writer) -> Iterator[Answer]:
+            for answer in answers:
+                yield answer
+                write(*answer)
 
-            return is_drawn_video(path)
-        try:
-            with opened(path) as image:
-                return image.getexif().get(ExifTags.Base.Software) == self.software
-        except UnreadableImage:
-            return not path.stat().st_size
+        @contextmanager
+        def opened(answers: Iterable[Answer]) -> Iterator[Iterable[Answer]]:
+            with writer as write:
+                yield passed(answers, write)
+
+        return cls(paths, opened)
 
 
-def _drawing_name(file: Path, source: Listed) -> str:
-    """Any other suffix stays in the name, so that a.tif and a.bmp do not meet."""
-    if isinstance(source, Video):
-        return file.name if file.suffix == ".mp4" else f"{file.name}.mp4"
-    if isinstance(source, Page):
-        return f"{file.name}.page{source.number:04}.png"
-    return file.name if file.suffix.lower() in (".jpg", ".jpeg", ".png") else f"{file.name}.png"
-
-
-def _mask_name(file: Path, source: Listed) -> str:
-    if isinstance(source, Video):
-        return file.stem
-    return file.stem + (f".page{source.number:04}.png" if isinstance(source, Page) else ".png")
-
-
-_DRAWINGS = _Kind("Drawing", "Convolva", _drawing_name, as_video=True)
-_MASKS = _Kind("Writing masks", "Convolva mask", _mask_name, as_video=False)
+def refuse_clashes(outputs: Mapping[str, Output]) -> None:
+    """No path of one flag may be a path of another, or lie inside one."""
+    owners: dict[Path, str] = {}
+    claims = [(Path(os.path.realpath(path)), flag) for flag, output in outputs.items() for path in output.paths]
+    for path, flag in sorted(claims, key=lambda claim: len(claim[0].parts)):
+        for place in (path, *path.parents):
+            if (other := owners.get(place, flag)) != flag:
+                first, second = sorted((flag, other), key=list(outputs).index)
+                raise InputError(f"{first} and {second} would write the same files, at {place}. Give each its own.")
+        owners[path] = flag
 
 
 def mirrored_paths(folder: Path, inputs: Sequence[Listed], name: Callable[[Path, Listed], str]) -> dict[Key, Path]:
     """Where in `folder` to write a file for each of these, laid out as they are."""
-    files = [Path(os.path.abspath(_key(source)[0])) for source in inputs]  # noqa: PTH100 (links keep their names)
-    root = os.path.commonpath([file.parent for file in files])
-    targets, owners = {}, dict[Path, Path]()
-    for source, file in zip(inputs, files, strict=True):
-        targets[_key(source)] = target = folder / file.relative_to(root).with_name(name(file, source))
-        if (other := owners.setdefault(target, file)) != file:
+    files = {key_of(source): (absolute(key_of(source)[0]), source) for source in inputs}
+    root = os.path.commonpath([file.parent for file, _ in files.values()]) if files else ""
+    return distinct(
+        {key: folder / file.relative_to(root).with_name(name(file, one)) for key, (file, one) in files.items()}
+    )
+
+
+def distinct(targets: dict[Key, Path]) -> dict[Key, Path]:
+    """These, unless two inputs share one."""
+    owners: dict[Path, str] = {}
+    for (file, _), target in targets.items():
+        if absolute(other := owners.setdefault(target, file)) != absolute(file):
             raise InputError(f"{other} and {file} would both be written to {target}. Rename one, or give only one.")
     return targets
+
+
+def absolute(path: str | Path) -> Path:
+    return Path(os.path.abspath(path))  # noqa: PTH100 (links keep their names)
+
+
+def key_of(source: Listed) -> Key:
+    if isinstance(source, str):
+        return source, None
+    return str(source.file), source.number if isinstance(source, Page) else None
 
 
 def require_writable(folder: Path) -> None:
@@ -87,99 +85,3 @@ def require_writable(folder: Path) -> None:
         make_writable_folder(folder)
     except OSError as error:
         raise InputError(f"{folder} cannot be written: {error.strerror}. Choose another folder.") from error
-
-
-def _key(source: Listed) -> Key:
-    if isinstance(source, str):
-        return source, None
-    return str(source.file), source.number if isinstance(source, Page) else None
-
-
-def _original(image: ImageSource) -> Image.Image:
-    return Image.fromarray(read_image(image))
-
-
-def drawn(
-    answers: Iterable[Answer],
-    folder: Path,
-    inputs: Sequence[Listed],
-    canvas: Callable[[ImageSource], Image.Image] = _original,
-    names: Sequence[str] = (),
-) -> Iterator[Answer]:
-    """The answers for these inputs, each once it is drawn on what `canvas` makes of its image."""
-
-    def draw(result: Result, source: ImageSource) -> Image.Image:
-        result.draw(image := canvas(source), names)
-        return image
-
-    return _saved(answers, folder, inputs, _DRAWINGS, draw)
-
-
-def with_masks(answers: Iterable[Answer], folder: Path, inputs: Sequence[Listed], config: Config) -> Iterator[Answer]:
-    """Likewise, each once its mask is written."""
-
-    def mask(result: Result, source: ImageSource) -> Image.Image:
-        assert isinstance(result, Masked)
-        image = result.mask_image(config)
-        if image.mode == "I":
-            raise InputError(f"{result.image} has more objects than a 16-bit mask can number. Cut it, or use --json.")
-        return image
-
-    return _saved(answers, folder, inputs, _MASKS, mask)
-
-
-def _saved(
-    answers: Iterable[Answer],
-    folder: Path,
-    inputs: Sequence[Listed],
-    kind: _Kind,
-    make: Callable[[Result, ImageSource], Image.Image],
-) -> Iterator[Answer]:
-    targets = mirrored_paths(folder, inputs, kind.name)
-    originals = {Path(file).resolve() for file, _ in targets}
-    for target in targets.values():
-        kind.refuse_to_replace(target, folder, target.resolve() in originals)
-    require_writable(folder)
-
-    def save(answer: Answer) -> tuple[Answer, Image.Image | None]:
-        """With its image, if that is to go into a video."""
-        result, source = answer
-        if isinstance(result, Failure):
-            return answer, None
-        image, target = make(result, source), targets[result.image, result.page]
-        if isinstance(source, Frame):
-            if kind.as_video:
-                return answer, image
-            kind.refuse_to_replace(target := target / f"frame{result.frame:06}.png", folder)
-        _save_image(image, target, kind.software)
-        return answer, None
-
-    return _filmed(in_threads(save, answers), targets)
-
-
-def _save_image(image: Image.Image, target: Path, software: str) -> None:
-    target.parent.mkdir(parents=True, exist_ok=True)
-    signature = Image.Exif()
-    signature[ExifTags.Base.Software] = software
-    try:
-        image.save(target, quality=90, compress_level=1, exif=signature)
-    except OSError as error:
-        if not in_use(target, error):
-            raise
-        note(f"{target} is open in another program, so it still shows the earlier answer.")
-
-
-def _filmed(drawings: Iterable[tuple[Answer, Image.Image | None]], targets: dict[Key, Path]) -> Iterator[Answer]:
-    """A video that is broken off, as by Ctrl-C, plays as far as it got."""
-    for _, some in groupby(drawings, lambda drawing: getattr(drawing[0][1], "video", None)):
-        with ExitStack() as stack:
-            writer = None
-            for (result, source), image in some:
-                if image:
-                    from convolva.model.video_files import VideoWriter
-
-                    target = targets[result.image, None]
-                    target.parent.mkdir(parents=True, exist_ok=True)
-                    writer = writer or stack.enter_context(closing(VideoWriter(target, *image.size)))
-                    writer.write(image, result.time or 0)
-                yield result, source

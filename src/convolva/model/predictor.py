@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from convolva import nets, tasks
+from convolva.data.records import some_of
 from convolva.data.sources import ImageSource
 from convolva.errors import InputError
 from convolva.host.atomic import writable
@@ -21,18 +22,22 @@ from convolva.inference.backend import Backend
 from convolva.inference.devices import choose_backend
 from convolva.model import folder
 from convolva.model.compiled import CompiledModel, digest
-from convolva.model.inputs import named_inputs
+from convolva.model.inputs import listed_inputs, named_inputs
+from convolva.model.results import Results
+from convolva.model.writing import Files, Job
 from convolva.tasks.config import Config
 from convolva.tasks.decoder import Failure
 from convolva.tasks.options import ignored
 from convolva.tasks.thresholds import Threshold
 
 if TYPE_CHECKING:
+    from convolva.data.formats.data_frames import Data
     from convolva.model.evaluating import Subject
     from convolva.tasks.evaluation import Evaluation
     from convolva.tasks.network import TaskNetwork
 
 SMALLEST_TILE, LARGEST_TILE = 32, 4096  # pixels a side
+_NAMES_SHOWN = 30
 
 
 def load(
@@ -103,6 +108,21 @@ class Model(CompiledModel):
     def __repr__(self) -> str:
         return f"<Model: {self.config.task}, {self.config.network}, {len(self.config.names)} names>"
 
+    def _repr_html_(self) -> str:
+        from convolva.tasks import notebook
+
+        config, resize = self.config, self.config.resize
+        facts = {
+            "Network": config.network,
+            "Input": f"{resize.width} \N{MULTIPLICATION SIGN} {resize.height} pixels" + ", in tiles" * resize.tiled,
+            "Classes": self.decoder.has_classes and some_of(self.decoder.classes, _NAMES_SHOWN),
+            "Keypoints": self.decoder.keypoints and some_of(self.decoder.keypoints, _NAMES_SHOWN),
+            "Folder": self.path,
+        }
+        rows = [(name, str(fact)) for name, fact in facts.items() if fact]
+        heading = notebook.heading(self.title, tasks.named(config.task).title)
+        return notebook.html(heading, notebook.table((), rows, "left"))
+
     @cached_property
     def module(self) -> TaskNetwork:
         """A plain `torch.nn.Module` in eval mode, from normalised images to raw maps: a copy, yours to change."""
@@ -131,6 +151,7 @@ class Model(CompiledModel):
         *,
         every: int = 1,
         track: bool = False,
+        **files: str | os.PathLike[str] | None,
     ) -> list[Any]:
         """A typed result for each image, in order: a `Failure` for one that cannot be read.
 
@@ -139,8 +160,15 @@ class Model(CompiledModel):
 
         A folder stands for the images below it, sorted by path, a TIFF stack for its pages, and a video for one frame
         in `every`. With `track`, each object of a video has an `id`.
+
+        The other keywords write files, as the flags of `convolva predict` do:
+
+            model.predict("new/", sort="sorted/", labels="to-correct/", format="csv")
         """
-        return list(self.stream(images, threshold, every=every, track=track))
+        if (wanted := Files.of(**files)) == Files():
+            return Results(self.answers(named_inputs(images), threshold, every, track), self.config.names)
+        with Job(self, listed_inputs(images), wanted, every, track).answers(threshold) as answers:
+            return Results(answers, self.config.names)
 
     def stream(
         self,
@@ -188,7 +216,7 @@ class Model(CompiledModel):
 
     def evaluate(
         self,
-        data: str | os.PathLike[str],
+        data: Data,
         split: str | None = None,
         report: str | os.PathLike[str] | None = None,
         label_column: str | None = None,

@@ -9,24 +9,19 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TextIO
 
+from convolva.data.formats.columns import inert
 from convolva.data.sources import ImageSource
 from convolva.errors import InputError
 from convolva.host.atomic import free_name, in_use
 from convolva.host.console import note
+from convolva.model.outputs import Writer
 from convolva.tasks.decoder import Decoder, Failure, Result, plain
 from convolva.tasks.dense.decoder import Masked
 from convolva.tasks.dense.measurements import PixelSize
 
-Writer = Callable[[Result, ImageSource], None]  # takes a result, and its image
-
-SCORER = "Convolva"  # in a table for DeepLabCut
-DEEPLABCUT_ENDING = f"DLC_{SCORER}.csv"  # of such a table's name
-
-_FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "\n")
 _HEADERS = {  # by which a table of each kind is known as ours
     "--csv": r"image(,.*)?,error($|,unfamiliar$|,\"?score_)",
     "--counts": r"image,.*,total$",
-    "--labels": rf"scorer(,{SCORER})+$",
 }
 
 
@@ -75,13 +70,13 @@ def rows_of(path: Path, flag: str, header: Sequence[str]) -> Iterator[Callable[[
         raise InputError(f"{path} cannot be written: {error.strerror}. Choose another {flag}.") from error
     with file:
         rows = csv.writer(file)
-        rows.writerow(map(_inert, header))
-        yield lambda cells: rows.writerow(map(_inert, cells))
+        rows.writerow(inert_row(header))
+        yield lambda cells: rows.writerow(inert_row(cells))
 
 
 def _new_table(path: Path, flag: str) -> TextIO:
     try:
-        refuse_to_replace(path, flag)
+        _refuse_to_replace(path, flag)
         path.parent.mkdir(parents=True, exist_ok=True)
         # Without the byte-order mark, Excel misreads every name that is not ASCII. Analysis scripts expect none.
         encoding = "utf-8" if flag == "--labels" else "utf-8-sig"
@@ -94,16 +89,14 @@ def _new_table(path: Path, flag: str) -> TextIO:
     return file
 
 
-def refuse_to_replace(path: Path, flag: str) -> None:
+def _refuse_to_replace(path: Path, flag: str) -> None:
     """Unless it is ours, or empty. A slip must not replace labels, or the first image of `--csv photos/*`."""
-    if path.is_file() and path.stat().st_size:
+    if flag in _HEADERS and path.is_file() and path.stat().st_size:
         with path.open(encoding="utf-8-sig", errors="replace") as file:
             header = file.readline(1 << 20).rstrip()
         if not re.match(_HEADERS[flag], header):
             raise InputError(f"{flag} would overwrite {path}, which is not a table of answers. Give it another name.")
 
 
-def _inert(cell: object) -> object:
-    """A spreadsheet runs text that looks like a formula, unless an apostrophe comes first."""
-    risky = isinstance(cell, str) and (cell.startswith(_FORMULA_STARTS) or cell.lstrip().startswith(_FORMULA_STARTS))
-    return f"'{cell}" if risky else cell
+def inert_row(cells: Iterable[object]) -> list[object]:
+    return [inert(cell) if isinstance(cell, str) else cell for cell in cells]

@@ -13,8 +13,9 @@ from typing import TYPE_CHECKING, Any, ClassVar, Self
 import numpy as np
 
 from convolva.data.annotations import Annotation
+from convolva.data.images import page_of
 from convolva.data.resize import Placement
-from convolva.data.sources import ImageSource
+from convolva.data.sources import ImageSource, Video
 from convolva.errors import InputError
 from convolva.tasks.calibration import UNCHANGED
 from convolva.tasks.config import Settings, TaskPart
@@ -64,12 +65,40 @@ class Result(ABC):
 
     def line(self) -> str:
         """The image's name and the prediction, for a person."""
+        return f"{self._where()}: {self.describe()}{self._cautions()}"
+
+    def _where(self) -> str:
         page = "" if self.page is None else f", page {self.page}"
-        page += "" if self.frame is None else f", frame {self.frame}"
-        page += "" if self.time is None else f" at {self.time:.3f} s"
+        frame = "" if self.frame is None else f", frame {self.frame}"
+        return f"{self.image}{page}{frame}" + ("" if self.time is None else f" at {self.time:.3f} s")
+
+    def _cautions(self) -> str:
         rescaled = f" (values multiplied by {self.rescaled:.4g})" if self.rescaled else ""
-        unfamiliar = " (unfamiliar: unlike the training images)" if self.unfamiliar else ""
-        return f"{self.image}{page}: {self.describe()}{rescaled}{unfamiliar}"
+        return rescaled + (" (unfamiliar: unlike the training images)" if self.unfamiliar else "")
+
+    def figure(self, source: ImageSource | None = None, names: Sequence[str] = ()) -> str:
+        """HTML of the prediction on its image. Without a `source`, that is read from its file, if there is one."""
+        from convolva.tasks import notebook
+
+        try:
+            picture = notebook.picture(self._source() if source is None else source, self.mark, names)
+        except InputError:
+            picture = None
+        return notebook.figure(
+            picture, notebook.heading(self.describe(), self._cautions()), notebook.soft(self._where())
+        )
+
+    def _repr_html_(self) -> str:
+        from convolva.tasks import notebook
+
+        return notebook.html(self.figure())
+
+    def _source(self) -> ImageSource:
+        if self.frame is None:
+            return page_of(self.image, self.page or 0)
+        from convolva.data.video import frames_at
+
+        return next(frames_at(Video(self.image), [self.frame]), self.image)
 
     @abstractmethod
     def describe(self) -> str:
@@ -134,6 +163,7 @@ class Decoder(TaskPart[Settings], ABC):
     scores: ClassVar[str] = "scores"  # the decoded array that is calibrated
     gives_logits: ClassVar[bool] = False  # the network's one output is class logits, which Grad-CAM can explain
     has_thresholds: ClassVar[bool] = True  # what scores under its class's is not reported
+    has_classes: ClassVar[bool] = True  # or else its `names` are of points
     can_tile: ClassVar[bool] = False  # it has `merged`
     has_masks: ClassVar[bool] = False  # its results are `Masked`
     has_objects: ClassVar[bool] = False  # its results are `Detection`s, which can be tracked
@@ -155,6 +185,11 @@ class Decoder(TaskPart[Settings], ABC):
     def classes(self) -> tuple[str, ...]:
         """Those that its annotations can have."""
         return self.config.names
+
+    @property
+    def multi_label(self) -> bool:
+        """Whether an image as a whole can have several classes."""
+        return False
 
     @property
     def keypoints(self) -> tuple[str, ...]:

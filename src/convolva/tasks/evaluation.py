@@ -39,9 +39,12 @@ class Ruling:
     problems: Sequence[str]
     notes: Sequence[str]  # what falls short of being a problem
 
+    def lines(self) -> list[str]:
+        reasons = [*(f"Problem: {text}" for text in self.problems), *(f"Note: {text}" for text in self.notes)]
+        return [f"Verdict: {'approved' if self.approved else 'not approved'}.", *reasons]
+
     def __str__(self) -> str:
-        lines = [*(f"  Problem: {text}" for text in self.problems), *(f"  Note: {text}" for text in self.notes)]
-        return "\n".join([f"Verdict: {'approved' if self.approved else 'not approved'}.", *lines])
+        return "\n  ".join(self.lines())
 
 
 @dataclass(frozen=True)
@@ -98,8 +101,7 @@ class Evaluation:
     def headline(self) -> str:
         """The metrics with their intervals, and the baseline to hold them against."""
         width = max(map(len, self.shown))
-        how = ", out of fold" if self.answers == "out-of-fold" else ""
-        lines = [f"{_SPLITS.get(self.split, 'All')} images: {self.images:,}{how}"]
+        lines = [self._scored()]
         for name, value in self.shown.items():
             line = f"  {name:<{width}} {cell(value):>7}"
             if name in self.intervals:
@@ -109,14 +111,45 @@ class Evaluation:
             lines.append(line + (f"   baseline {self.guess_metrics[name]:.3f}" if name in self.guess_metrics else ""))
         return "\n".join([*lines, f"  The baseline is {self.guess}.", *(f"  {note}" for note in self.notes)])
 
-    def __str__(self) -> str:
+    def _scored(self) -> str:
+        how = ", out of fold" if self.answers == "out-of-fold" else ""
+        return f"{_SPLITS.get(self.split, 'All')} images: {self.images:,}{how}"
+
+    def _table(self) -> list[list[str]]:
+        """A header, and a row for each class or point."""
         columns = self.columns
-        rows = [["", *columns]]
-        rows += [[name, *(cell(figures.get(c)) for c in columns)] for name, figures in self.per_name.items()]
+        return [["", *columns], *([name, *(cell(row.get(c)) for c in columns)] for name, row in self.per_name.items())]
+
+    def _worst(self) -> list[str]:
+        return [f"{mistake.image}: {mistake.message}" for mistake in self.worst[:5]]
+
+    def _repr_html_(self) -> str:
+        from convolva.tasks import notebook
+
+        def interval(name: str) -> str:
+            if name in self.intervals:
+                return "{:.3f} to {:.3f}".format(*self.intervals[name])
+            return "fitted on these images" if name in self.fitted else "-"
+
+        metrics = (
+            [name, cell(v), interval(name), cell(self.guess_metrics.get(name))] for name, v in self.shown.items()
+        )
+        header, *rows = self._table()
+        parts = [notebook.heading(self._scored()), notebook.table(["", "value", "95% interval", "baseline"], metrics)]
+        parts += [notebook.soft(" ".join([f"The baseline is {self.guess}.", *self.notes]))]
+        parts += [notebook.table(header, rows)] if self.columns else []
+        parts += [notebook.heading("Worst images"), notebook.bullets(self._worst())] if self.worst else []
+        if self.verdict:
+            verdict, *reasons = self.verdict.lines()
+            parts += [notebook.heading(verdict), notebook.bullets(reasons)]
+        return notebook.html(*parts)
+
+    def __str__(self) -> str:
+        columns, rows = self.columns, self._table()
         first, *widths = (max(map(cell_len, column)) for column in zip(*rows, strict=True))
         # A Chinese or Japanese letter takes two columns.
         table = ["  ".join(["", set_cell_size(name, first), *map(str.rjust, cells, widths)]) for name, *cells in rows]
-        worst = [f"  {mistake.image}: {mistake.message}" for mistake in self.worst[:5]]
+        worst = [f"  {line}" for line in self._worst()]
         parts = [[self.headline()], table if columns else [], ["Worst images:", *worst] if worst else []]
         return "\n\n".join("\n".join(part) for part in [*parts, [str(self.verdict or "")]] if any(part))
 

@@ -7,7 +7,6 @@ import json
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
 
 import numpy as np
 
@@ -15,6 +14,7 @@ from convolva import tasks
 from convolva.data.checks import show_findings
 from convolva.data.first_release import for_training
 from convolva.data.formats import read_dataset
+from convolva.data.formats.data_frames import Data
 from convolva.data.prepare import Prepared, prepare
 from convolva.data.records import OUTLINED, Dataset, Finding, LabelKind, counted, some_of
 from convolva.data.splits import with_validation
@@ -35,7 +35,7 @@ from convolva.training.setup import Setup
 from convolva.training.trials import Outcome, run_trials
 
 
-def set_up(data: Path, run: TrainingRun) -> Setup:
+def set_up(data: Data, run: TrainingRun) -> Setup:
     options = run.options
     dataset = _read(data, run)
     task = tasks.choose(dataset, options.task)
@@ -44,7 +44,9 @@ def set_up(data: Path, run: TrainingRun) -> Setup:
     # The test split steers nothing, the recipe included.
     known = _without_test(dataset)
     if not known.samples:
-        raise InputError(f"{data} has test images only. Give the training images, or the folder that holds both.")
+        raise InputError(
+            f"{dataset.source} has test images only. Give the training images, or the folder that holds both."
+        )
     run.say(f"Task {task.name} ({task.title}), from {counted(len(dataset.samples), 'image')}" + _names(known))
     statistics = statistics_of(known.samples)
     if origin := run.start.origin:
@@ -123,7 +125,7 @@ def _after_trials(first: Setup, builder: Builder, run: TrainingRun) -> Setup:
     return replace(chosen, features=first.features if chosen.network is first.network else outcome.features)
 
 
-def _read(data: Path, run: TrainingRun) -> Dataset:
+def _read(data: Data, run: TrainingRun) -> Dataset:
     options = run.options
     kind = tasks.named(options.task).labels if options.task else None
     if run.start.format == 1 and run.start.recipe:  # its release may have known fewer kinds of label in this data

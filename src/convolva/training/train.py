@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from convolva.data.formats.data_frames import Data, source_of
 from convolva.errors import InputError
 from convolva.host.console import note, printable
 from convolva.host.memory import shortage_explained
@@ -32,7 +33,7 @@ from convolva.training.run import Clock, TrainingRun
 
 
 def train(
-    data: str | PathLike[str],
+    data: Data,
     out: str | PathLike[str] | None = None,
     *,
     resume: bool = False,
@@ -40,7 +41,7 @@ def train(
     quiet: bool = False,
     **keywords: Any,
 ) -> Model:
-    """Train a model on a folder of images or a label file, and save it in the folder `out`.
+    """Train a model on a folder of images, a label file or a DataFrame, and save it in the folder `out`.
 
         model = convolva.train("photos/", out="run", transfer="head")
         better = convolva.train("more-photos/", out="run-2", from_=model)
@@ -48,9 +49,9 @@ def train(
     The other keywords mirror the flags of `convolva train`; `convolva.tasks.options.Options` lists them.
     """
     keywords = {key: _folder_of(value) if isinstance(value, Model) else value for key, value in keywords.items()}
-    clock, data, options = Clock(), Path(data).expanduser(), Options.checked(keywords)
-    out = default_destination(data, resume or overwrite) if out is None else Path(out).expanduser()
-    sources = [data, *([Path(options.val)] if isinstance(options.val, str) else [])]
+    clock, source, options = Clock(), source_of(data), Options.checked(keywords)
+    out = default_destination(source, resume or overwrite) if out is None else Path(out).expanduser()
+    sources = [source, *([Path(options.val)] if isinstance(options.val, str) else [])]
     check_destination(out, sources, resume=resume, overwrite=overwrite)
     if resume and not overwrite and folder.is_finished(out) and not (out / checkpoint.NAME).exists():
         if not quiet:

@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Sequence
 from dataclasses import replace
-from pathlib import Path
 
 from convolva.data.formats import accounting
 from convolva.data.formats.catalogue import FORMATS, Format
 from convolva.data.formats.choosing import choose
-from convolva.data.formats.tree import Tree, Wanted
+from convolva.data.formats.data_frames import Data, tree_of
+from convolva.data.formats.ledger import uncorrected
+from convolva.data.formats.tree import Wanted
 from convolva.data.outlines import as_wanted, ignoring
 from convolva.data.poses import as_poses
 from convolva.data.records import Dataset, Finding, LabelKind, Legend
@@ -18,19 +18,19 @@ from convolva.errors import InputError
 
 
 def read_dataset(
-    path: str | os.PathLike[str],
+    data: Data,
     kind: LabelKind | None = None,
     label_column: str | None = None,
     names: tuple[str, ...] = (),
     ignore: Sequence[str] = (),
     legend: Legend | None = None,
 ) -> Dataset:
-    """Read a folder or a label file. Of several formats in one folder, the fullest is used, and a finding says so.
+    """Read a folder, a label file or a data frame. Of several formats in a folder, the fullest is used, and named.
 
     Where there is a choice, labels of this `kind` come first, and those that a model with these `names` can score.
     Masks are read by that model's `legend`. `ignore` has values of masks, or classes, to neither teach nor score.
     """
-    tree = Tree(Path(path).expanduser(), Wanted(kind, label_column, names, tuple(ignore), legend))
+    tree = tree_of(data, Wanted(kind, label_column, names, tuple(ignore), legend))
     datasets: dict[Format, Dataset] = {}
     failures: dict[Format, InputError] = {}
     for form in FORMATS:
@@ -48,4 +48,5 @@ def read_dataset(
             "labels are used. To use others, give their file or folder"
         )
         findings.append(Finding("format", message, tuple(str(file) for other in others for file in other.files.labels)))
+    findings += uncorrected(chosen, tree.folder)
     return ignoring(accounting.accounted(tree, replace(chosen, findings=(*findings, *chosen.findings))), ignore)

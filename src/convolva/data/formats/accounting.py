@@ -22,7 +22,7 @@ SPREADSHEETS = (".xlsx", ".xls", ".ods", ".numbers")
 # Papers and code that come with a data set, and what tools leave beside their exports.
 _PAPERWORK = re.compile(
     r"(read[ _-]?me|licen[cs]e|copying|citation|changelog|authors)(\W.*)?|.*\.(md|rst|pdf|py|ipynb|sh|cache|xmp|aae)"
-    r"|(.*\.)?(md5|sha\d+|checksum)(sum)?s?(\.txt)?|obj\.data|notes\.json|labelmap\.txt",
+    r"|(.*\.)?(md5|sha\d+|checksum)(sum)?s?(\.txt)?|obj\.data|notes\.json|labelmap\.txt|label_config\.xml",
     re.IGNORECASE,
 )
 _OPAQUE = (".zip", ".tar", ".tgz", ".gz", ".7z", ".rar", ".mp4", ".mov", ".avi", ".mkv", ".dcm", ".html", ".log")

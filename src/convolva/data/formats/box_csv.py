@@ -10,7 +10,7 @@ from pathlib import Path
 
 from convolva.data.formats import packed_boxes, shapes
 from convolva.data.formats.collector import Collector
-from convolva.data.formats.columns import BLANKS, DENIED, IGNORE_COLUMNS, LABEL_COLUMNS, no_such_column
+from convolva.data.formats.columns import BLANKS, DENIED, IGNORE_COLUMNS, LABEL_COLUMNS, from_inert, no_such_column
 from convolva.data.formats.reading import clean
 from convolva.data.formats.table import Row, Table, find_tables, tables
 from convolva.data.formats.tree import Tree
@@ -94,7 +94,7 @@ def _read_table(collector: Collector, table: Table) -> None:
             a, b = a - c / 2, b - d / 2
         box = Box(a, b, a + c, b + d) if layout.sized else Box(a, b, c, d)
         ignore = any(table.is_true(row, column) for column in flag_columns)
-        return Instance(clean(row[label_column]) or "object", box, ignore=ignore)
+        return Instance(clean(from_inert(row[label_column])) or "object", box, ignore=ignore)
 
     images: dict[tuple[Path, Split | None], list[tuple[Row, Instance | None]]] = defaultdict(list)
     located: dict[tuple[str, Split | None], Path | None] = {}

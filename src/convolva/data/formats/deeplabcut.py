@@ -10,6 +10,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from convolva.data.formats.collector import Collector
+from convolva.data.formats.columns import from_inert
 from convolva.data.formats.point_csv import points_in
 from convolva.data.formats.reading import clean
 from convolva.data.formats.table import Row, Table, find_tables, tables
@@ -55,14 +56,14 @@ def read(tree: Tree, files: list[Path]) -> Dataset:
             if len(row.cells) > len(table.header):
                 raise table.error(row, "this row has more cells than the header")
             # The path is one cell, or since version 2.2 three: labeled-data, the video and the frame.
-            parts = path_parts("/".join(row.cells[: min(keypoints.values())]))
-            if not parts:
+            written = from_inert("/".join(row.cells[: min(keypoints.values())]))
+            if not (parts := path_parts(written)):
                 raise table.error(row, "this row names no image; fill that cell in, or remove the row")
             instances, shared = _instances(table, row, list(keypoints), numbers(row))
             if not posed:
                 instances[0] = replace(instances[0], points=(*instances[0].points, *shared))
             beside = parts[-2:-1] == [table.file.parent.name]
-            if image := collector.locate(parts[-1] if beside else "/".join(parts), table.file):
+            if image := collector.locate(parts[-1] if beside else written, table.file):
                 split = tree.split_of(table.file) if not table.file.name.startswith("CollectedData") else None
                 frame = _FRAME.fullmatch(image.stem)
                 moment = Moment(str(image.parent), int(frame[1])) if frame else None
@@ -91,7 +92,7 @@ def _keypoints(table: Table, headers: dict[str, Row], wanted: Wanted) -> dict[tu
     coords, parts = headers["coords"], headers["bodyparts"]
     columns = [column for column, axis in enumerate(coords.cells) if axis.lower() == "x"]
     animals = headers.get("individuals", Row(0, ()))
-    keypoints = {(clean(animals[column]), clean(parts[column])): column for column in columns}
+    keypoints = {(clean(animals[column]), clean(from_inert(parts[column]))): column for column in columns}
     in_pairs = all(coords[x + 1].lower() == "y" and clean(parts[x + 1]) in (clean(parts[x]), "") for x in columns)
     if not columns or not in_pairs or len(keypoints) < len(columns) or not all(name for _, name in keypoints):
         raise InputError(

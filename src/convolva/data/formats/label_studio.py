@@ -16,6 +16,7 @@ from convolva.data.formats.collector import Collector
 from convolva.data.formats.columns import column_key
 from convolva.data.formats.drawn import Drawn, chosen_field, name_of, note_unused, read_exports
 from convolva.data.formats.label_studio_regions import add_regions, is_region
+from convolva.data.formats.ledger import AUTHOR
 from convolva.data.formats.reading import read_json
 from convolva.data.formats.table import Table, find_tables, parse_table
 from convolva.data.formats.tree import Tree
@@ -76,9 +77,13 @@ def _from_cell(cell: str) -> Any:
 
 
 def _nested(task: Json) -> list[_Annotation]:
-    """A model's `predictions` are not labels, and neither is an annotation that was skipped."""
+    """In an export, a model's `predictions` are not labels, and neither is an annotation that was skipped.
+
+    They are all that a task has which `predict --labels` wrote, and which has not been through Label Studio.
+    """
     annotations = []
-    for one in task.get("annotations") or task.get("completions") or ():
+    ours = [one for one in task.get("predictions") or () if _is_ours(one)] if "annotations" not in task else []
+    for one in task.get("annotations") or task.get("completions") or ours:
         if not one.get("was_cancelled") and not one.get("skipped"):
             results = defaultdict(list)
             for result in one["result"]:
@@ -89,6 +94,10 @@ def _nested(task: Json) -> list[_Annotation]:
                 _Annotation(task["data"], results, (bool(one.get("ground_truth")), str(one.get("updated_at"))))
             )
     return annotations or [_Annotation(task["data"], None)]
+
+
+def _is_ours(prediction: object) -> bool:
+    return isinstance(prediction, dict) and str(prediction.get("model_version")).startswith(AUTHOR)
 
 
 def _flat(record: Json) -> _Annotation:

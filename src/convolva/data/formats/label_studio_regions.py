@@ -26,7 +26,7 @@ def add_regions(one: Drawn, values: Sequence[Json]) -> None:
     """A region comes once for each control that describes it, and only one of those has its label."""
     regions: dict[str, Json] = {}
     for value in values:
-        key = repr([value.get(name) for name in _GEOMETRY])
+        key = repr([_is_point(value) and value.get("id"), *map(value.get, _GEOMETRY)])  # two points may coincide
         regions[key] = value | regions.get(key, {})
     for region in regions.values():
         region |= {key: float(region[key]) for key in _NUMBERS if region.get(key) is not None}
@@ -34,11 +34,15 @@ def add_regions(one: Drawn, values: Sequence[Json]) -> None:
         own = [some for key, some in region.items() if key.endswith("labels") and some]
         labels = own[0] if own else region.get("choices") or ["object"]
         for label in map(name_of, labels):
-            if "x" in region and not region.keys() & {"height", "radiusX"}:
+            if _is_point(region):
                 point = Keypoint(label, region["x"] * width / 100, region["y"] * height / 100)
                 one.points.append((region.get("parentID"), point))
             elif shape := _shape(label, region, width / 100, height / 100):
                 one.shapes.append((region.get("id"), shape))
+
+
+def _is_point(region: Json) -> bool:
+    return "x" in region and not region.keys() & {"height", "radiusX"}
 
 
 def _shape(label: str, region: Json, across: float, down: float) -> Instance | None:

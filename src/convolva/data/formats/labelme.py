@@ -19,6 +19,7 @@ from convolva.data.regions import NOWHERE, Region
 from convolva.errors import InputError
 
 NAME = "LabelMe"
+HIDDEN = "hidden"  # the flag of a point that cannot be seen
 
 _OUTLINES = ("polygon", "oriented_rectangle", "rotation")
 _LINES = ("linestrip", "line", "cuboid")
@@ -56,7 +57,8 @@ def _read_file(collector: Collector, file: Path, document: dict[str, Any]) -> Dr
         label, kind, group = name_of(shape["label"]), shape.get("shape_type") or "polygon", shape.get("group_id")
         points = [(float(x), float(y)) for x, y in shape["points"]]
         if kind in ("point", "points"):
-            one.points += [(group, Keypoint(label, x, y)) for x, y in points]
+            visible = not (shape.get("flags") or {}).get(HIDDEN)
+            one.points += [(group, Keypoint(label, x, y, visible)) for x, y in points]
         elif label != "_background_":
             own = shape.get("flags") or {}
             ignore = label == "__ignore__" or is_ignored(shape | own)

@@ -22,6 +22,7 @@ from convolva.data.formats.columns import (
     SPLIT_COLUMNS,
     SPLIT_FLAGS,
     column_key,
+    from_inert,
     truth,
 )
 from convolva.data.formats.reading import EXCERPT_BYTES, clean, decoded, excerpt, read_text
@@ -54,7 +55,7 @@ class Table:
     @cached_property
     def header(self) -> tuple[str, ...]:
         if self.start:
-            return tuple(map(clean, self.lines[self.start - 1].cells))
+            return tuple(clean(from_inert(cell)) for cell in self.lines[self.start - 1].cells)
         return ("",) * max((len(row.cells) for row in self.lines), default=0)
 
     @cached_property
@@ -83,7 +84,7 @@ class Table:
     def records(self, tree: Tree) -> Iterator[tuple[str, Split | None, Row]]:
         """Each row, with its image as written and its split."""
         for row in self.rows:
-            written = row[self.image_column]
+            written = from_inert(row[self.image_column])
             if not written:
                 raise self.error(row, "this row names no image; fill that cell in, or remove the row")
             if len(row.cells) > len(self.header):
@@ -198,17 +199,17 @@ def tables(tree: Tree, files: list[Path]) -> list[Table]:
 
 
 def parse_table(file: Path) -> Table:
-    return _parse(file, read_text(file))
+    return parse_text(file, read_text(file))
 
 
 def first_rows(file: Path) -> Table:
     """Enough of a table to tell its format, however large it is."""
     start = excerpt(file)
     whole_lines = start[: max(start.rfind(b"\n"), start.rfind(b"\r")) + 1] if len(start) == EXCERPT_BYTES else start
-    return _parse(file, decoded(file, whole_lines))
+    return parse_text(file, decoded(file, whole_lines))
 
 
-def _parse(file: Path, text: str) -> Table:
+def parse_text(file: Path, text: str) -> Table:
     csv.field_size_limit(max(csv.field_size_limit(), min(len(text), 2**31 - 1)))  # a cell may hold a brush mask
     if "\0" in text:
         raise InputError(f"{file}: this is not UTF-8. Save it as UTF-8 (in Excel, 'CSV UTF-8')")

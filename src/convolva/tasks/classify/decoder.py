@@ -123,6 +123,10 @@ class ClassifyDecoder(Decoder[ClassifySettings]):
         return odds / odds.sum(1)[:, None]
 
     @property
+    def multi_label(self) -> bool:
+        return self.settings.multi_label
+
+    @property
     def score_columns(self) -> tuple[str, ...]:
         return tuple(map(_column, self.config.names))
 

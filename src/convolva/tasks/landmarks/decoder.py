@@ -71,7 +71,7 @@ def near(xp: ModuleType, heatmap: Array, size: cells.Size, position: Array) -> A
 
 class LandmarksDecoder(Decoder[LandmarksSettings]):
     settings_type = LandmarksSettings
-    has_thresholds = False
+    has_thresholds = has_classes = False
     meanings: ClassVar = {
         "points": "The x and y of each of `names`, in pixels of the input.",
         "scores": "The probability that each is in sight and in that place.",
