@@ -1,6 +1,7 @@
 # `make demo` and `make test` set up everything they need in .venv.
 PYTHON ?= python3
 BIN := .venv/bin
+CPU_TORCH ?= https://download.pytorch.org/whl/cpu
 
 .PHONY: demo test lint test-lowest test-newest test-windows test-arm
 
@@ -33,7 +34,11 @@ test-lowest test-newest test-windows test-arm: test-%:
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv
 
+# On Linux, PyPI's PyTorch brings gigabytes of CUDA. Without an NVIDIA driver, try PyTorch's own build for CPUs first.
+# If that index is out of reach, the next line takes PyPI's.
 .venv/installed: pyproject.toml | $(BIN)/pip
+	if [ "$$(uname)" = Linux ] && ! command -v nvidia-smi >/dev/null; then \
+		$(BIN)/pip install --quiet --no-deps --retries 1 --timeout 15 --index-url $(CPU_TORCH) torch torchvision || true; fi
 	$(BIN)/pip install --quiet --editable .
 	touch $@
 

@@ -19,7 +19,7 @@ def digits():
 
 def train(network, images, labels, epochs, rate=0.01):
     """Adam with a rate that rises and falls once. Returns the mean loss of each epoch."""
-    batches = len(labels) // 64
+    batches = max(len(labels) // 64, 1)
     optimiser = torch.optim.Adam(network.parameters(), fused=True)
     schedule = torch.optim.lr_scheduler.OneCycleLR(optimiser, rate, total_steps=epochs * batches)
     network.train()

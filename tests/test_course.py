@@ -13,7 +13,7 @@ from convolva import ops
 ROOT = Path(__file__).parents[1]
 
 
-@pytest.mark.parametrize("page", ["course.md", "operations.md", "networks.md"])
+@pytest.mark.parametrize("page", ["course.md", "course-tasks.md", "operations.md", "networks.md"])
 def test_the_examples_in_the_docs(page):
     outcome = doctest.testfile(str(ROOT / "docs" / page), module_relative=False, encoding="utf-8")
     assert outcome.attempted and not outcome.failed
@@ -55,3 +55,8 @@ def test_depth_hurts_a_plain_network_and_helps_its_residual_twin(experiment):
     loss = {key: curve[-1] for key, curve in experiment("plain_or_residual").items()}
     assert loss["residual", 26] < loss["residual", 6]
     assert loss["plain", 26] > max(loss["plain", 6], 2 * loss["residual", 26])
+
+
+def test_a_linear_probe_beats_training_from_scratch_on_one_image_a_class(experiment):
+    scores = experiment("transfer_learning")[1]
+    assert scores["linear probe"] > scores["from scratch"] > 0.2
