@@ -5,10 +5,9 @@ from __future__ import annotations
 import hashlib
 import random
 import time
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from itertools import takewhile
 from pathlib import Path
 from typing import cast
 
@@ -28,7 +27,9 @@ BACKBONES = ("mobilenet_v3_large", "convnext_tiny")  # the quick one, and one th
 DIMENSIONS = 256  # that are kept, which makes a refit cheap
 
 _CACHE = Cache("features", limit=2 << 30)
-_FIRST_WAIT, _LONGEST_WAIT = 3.0, 30.0  # seconds between one embedding and the next, which double
+_FIRST_WAIT, _LONGEST_WAIT = 2.0, 20.0  # seconds between one embedding and the next, which double
+_TO_BEGIN, _TO_TAKE_OVER = 48, 1500  # images that the first backbone needs, and unlabelled ones that a later one does
+_TURN = 256  # images, after which it looks for new labels
 _SAMPLED = 2048  # images, to find the principal components
 _NEARLY_ALL = 0.9  # of the images: a backbone that has these in the cache need not wait for a quicker one
 _LARGEST = np.finfo(np.float16).max
@@ -53,13 +54,12 @@ def classes_of(model: Model) -> tuple[str, ...]:
 
 
 class Extractor:
-    """Ever better embeddings: the first model's as they grow, and then each later one's when it is whole."""
+    """Ever better embeddings: the first model's as they grow, and then a later one's once it has enough to go on."""
 
-    def __init__(self, pile: Pile, models: Sequence[Model], labelled: Collection[str]) -> None:
+    def __init__(self, pile: Pile, models: Sequence[Model], labelled: Callable[[], Collection[str]]) -> None:
+        self._pile, self._models, self._labelled = pile, models, labelled
         # In random order, so that any beginning is a fair sample of what is left to label.
-        names = sorted(random.sample(list(pile.images), len(pile.images)), key=lambda name: name not in labelled)
-        self._pile, self._models = pile, models
-        self._digests = {name: _digest(pile.images[name]) for name in names}
+        self._digests = {name: _digest(pile.images[name]) for name in random.sample([*pile.images], len(pile.images))}
         self.unreadable: set[str] = set()
         self.status = ""  # what it is doing, in words
         self.stopped = False
@@ -68,17 +68,16 @@ class Extractor:
         stages = [(model, self._cached(model)) for model in self._models]
         while any(len(vectors) >= _NEARLY_ALL * len(self._digests) for _, vectors in stages[1:]):
             del stages[0]
-        model, vectors = stages.pop(0)
-        yield from (_embedding(model, vectors) for _ in self._fill(model, vectors) if vectors)
+        yield from self._growing(*stages.pop(0), _TO_BEGIN)
         for model, vectors in stages:
             try:
-                yield from (_embedding(model, vectors) for whole in self._fill(model, vectors) if whole and vectors)
+                yield from self._growing(model, vectors, len(self._labelled()) + _TO_TAKE_OVER)
             except InputError as error:  # such as weights that cannot be downloaded
                 note(f"The suggestions go on without {model.title}. {error}")
         self.status = ""
 
-    def _fill(self, model: Model, vectors: dict[str, np.ndarray]) -> Iterator[bool]:
-        """Compute those that are missing. Now and then, save them, and tell whether they are all there."""
+    def _growing(self, model: Model, vectors: dict[str, np.ndarray], fewest: int) -> Iterator[Embedding]:
+        """Compute the vectors that are missing. An embedding has them all, or else at least the `fewest`."""
 
         def keep(result: Result, features: np.ndarray) -> None:
             scores = list(cast(Classification, result).scores.values()) if classes_of(model) else []
@@ -86,20 +85,31 @@ class Extractor:
 
         missing = [name for name in self._digests if name not in vectors and name not in self.unreadable]
         if missing and not self.stopped:
-            answers = model.answers(((name, self._pile.images[name]) for name in missing), on_features=keep)
-            began, wait = time.monotonic(), _FIRST_WAIT
-            for result, _ in takewhile(lambda _: not self.stopped, answers):
+            due, wait = 0.0, _FIRST_WAIT
+            for result, _ in model.answers(self._in_turn(missing), on_features=keep):
                 if isinstance(result, Failure):
                     self.unreadable.add(result.image)
                     note(f"{self._pile.images[result.image]} is left out: {result.error}")
                 self.status = f"Computing features with {model.title}: {len(vectors):,} of {len(self._digests):,}"
-                if time.monotonic() - began > wait:
+                due = due or time.monotonic() + wait  # the first answer also waits for the compiler
+                if time.monotonic() > due and len(vectors) >= fewest and not self.stopped:
                     self._store(model, vectors)
-                    yield False
-                    began, wait = time.monotonic(), min(2 * wait, _LONGEST_WAIT)
+                    yield _embedding(model, vectors)
+                    due, wait = 0.0, min(2 * wait, _LONGEST_WAIT)
             self._store(model, vectors)
-        if not self.stopped:
-            yield True
+        if vectors and not self.stopped:
+            yield _embedding(model, vectors)
+
+    def _in_turn(self, names: list[str]) -> Iterator[tuple[str, Path]]:
+        """The labelled first, those that are labelled meanwhile too, since the classifier learns from them."""
+        while names:
+            labelled = self._labelled()
+            names.sort(key=lambda name: name not in labelled)
+            for name in names[:_TURN]:
+                if self.stopped:
+                    return
+                yield name, self._pile.images[name]
+            del names[:_TURN]
 
     def _cached(self, model: Model) -> dict[str, np.ndarray]:
         if not (content := _CACHE.get(self._key(model))):

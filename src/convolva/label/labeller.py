@@ -48,6 +48,7 @@ class Labeller:
         self._pile, self._journal = pile, journal
         self._rng, self._lock = np.random.default_rng(seed), threading.Lock()
         self._revision = secrets.token_hex(8)
+        self._suggested: dict[str, str] = {}
         self.see(embedding)
 
     def see(self, embedding: Embedding) -> None:
@@ -67,8 +68,8 @@ class Labeller:
                 raise Outdated("That was not applied, because the page was out of date. This is how things stand now.")
             self._journal.take_in_edits()
             if isinstance(action, Undo):
-                suggester = Suggester(self._embedding, self._journal.undone())
-                self._journal.undo(suggester.suggestions)
+                suggester = Suggester(self._embedding, state := self._journal.undone())
+                self._journal.undo(self._suggestions(suggester, state))
             elif isinstance(action, Switch):
                 suggester = self._save(replace(self._journal.state, grid=Grid(action.mode)))
             else:
@@ -82,8 +83,15 @@ class Labeller:
         suggester = Suggester(self._embedding, state)
         if turn or not state.grid.images:
             state = replace(state, grid=suggester.grid(state.grid.mode, self._rng))
-        self._journal.save(state, suggester.suggestions, title)
+        self._journal.save(state, self._suggestions(suggester, state), title)
         return suggester
+
+    def _suggestions(self, suggester: Suggester, state: State) -> dict[str, str]:
+        """An image that the better backbone has yet to reach keeps the suggestion of the quicker one."""
+        classes = set(state.classes) if suggester.suggestions else set()
+        earlier = {image: name for image, name in self._suggested.items() if name in classes}
+        self._suggested = earlier | suggester.suggestions
+        return self._suggested
 
     def _show(self, suggester: Suggester, changed: bool) -> None:
         state, here = self._journal.state, self._pile.images.keys()

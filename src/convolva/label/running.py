@@ -55,7 +55,7 @@ def opened(folder: Path, out: Path, classes: Sequence[str] = (), model: str | No
     # The regressions are small, and BLAS's idle threads would spin against the network's.
     with locked(writable(file, ".csv").with_name(f".{file.name}.lock"), refusal), threadpool_limits(1, "blas"):
         journal = _journal(Sheet(file, pile), pile, classes, classes_of(models[0]))
-        extractor = Extractor(pile, models, journal.state.labels)
+        extractor = Extractor(pile, models, lambda: journal.state.labels)
         embeddings = iter(extractor)
         if (first := next(embeddings, None)) is None:
             raise InputError(f"None of the images in {folder} can be read.")

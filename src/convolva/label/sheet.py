@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from functools import cache
 from pathlib import Path
 
-from convolva.data.formats.columns import LABELLED_COLUMNS, inert
+from convolva.data.formats.columns import LABELLED_COLUMNS, column_key, inert
 from convolva.data.formats.label_csv import is_labelled, one_class
 from convolva.data.formats.table import parse_table
 from convolva.data.records import Sample
@@ -57,9 +57,16 @@ class Sheet:
         return labels
 
     def adopt(self, samples: Mapping[str, Sample]) -> None:
-        """Keep the further columns of the table that these came from, such as their splits."""
-        columns = tuple({key: None for one in samples.values() for key in one.columns if key not in LABELLED_COLUMNS})
-        self._keep(columns, {name: tuple(one.columns.get(key, "") for key in columns) for name, one in samples.items()})
+        """Keep their splits, and the further columns of the table that they came from."""
+
+        def cells_of(sample: Sample) -> dict[str, str]:
+            taken = (*LABELLED_COLUMNS, "split")
+            cells = {key: cell for key, cell in sample.columns.items() if column_key(key) not in taken}
+            return {"split": sample.split, **cells} if sample.split else cells
+
+        rows = {name: cells_of(sample) for name, sample in samples.items()}
+        columns = tuple({key: None for cells in rows.values() for key in cells})
+        self._keep(columns, {name: tuple(cells.get(key, "") for key in columns) for name, cells in rows.items()})
 
     def write(self, labels: Mapping[str, str], suggestions: Mapping[str, str]) -> None:
         cell = cache(lambda name: _quoted(inert(name)))

@@ -23,6 +23,7 @@ const selected = new Set(); // of names of images
 const queue = []; // actions that the server has yet to answer, the first of them on its way
 let sent = 0; // actions, ever
 let offline = false;
+let allSeen = false; // whether the end of the grid has been on the screen
 
 function element(tag, properties = {}, ...children) {
   const made = Object.assign(document.createElement(tag), properties);
@@ -86,7 +87,7 @@ function assign(labelOf) {
   if (turning() || !chosen.length) return;
   act({ action: "assign", labels: Object.fromEntries(chosen.map((tile) => [tile.image, labelOf(tile)])) });
   selected.clear();
-  move(alone ? cursor + 1 : cursor);
+  move(chosen.length === 1 ? cursor + 1 : cursor);
 }
 
 function move(index) {
@@ -129,7 +130,7 @@ function caption(kind, name, text = name) {
 }
 
 function captions({ label, suggestion, skipped }) {
-  const suggested = suggestion ? caption("suggested", suggestion) : caption("", "", "");
+  const suggested = suggestion ? caption("suggested", suggestion) : caption("", "", "no label");
   const own = label ? caption("given", label) : skipped ? caption("", "", "skipped") : suggested;
   return page.view.kind === "review" ? [own, suggested] : [own];
 }
@@ -142,9 +143,9 @@ function show(answer) {
   const turned = differs(({ tiles }) => tiles.map((tile) => tile.image));
   if (turned) newGrid();
   drawSummary();
-  drawGrid();
-  drawEmpty();
   if (differs(({ classes }) => classes)) drawClasses();
+  drawEmpty();
+  drawGrid();
   if (turned && !$("#name").value) focusCursor();
 }
 
@@ -171,7 +172,7 @@ function drawSummary() {
 }
 
 function newGrid() {
-  cursor = 0;
+  [cursor, allSeen] = [0, false];
   selected.clear();
   $("#zoomed").close();
   $("#grid").className = page.view.kind;
@@ -194,16 +195,24 @@ function drawGrid() {
     while (node.children.length > 1) node.lastChild.remove();
     node.append(...captions(tile));
   });
-  const open = all.filter((tile) => !tile.label && !tile.skipped);
-  const agreed = open.filter((tile) => tile.suggestion).length;
-  const words = agreed ? `Confirm ${agreed}` : open.length ? `Skip ${open.length}` : "Next";
-  $("#confirm span").textContent = page.view.kind === "review" && all.length ? "Keep" : words;
-  $("#confirm").classList.toggle("primary", Boolean(agreed || !open.length));
+  drawConfirm();
   if ($("#zoomed").open) {
     $("#zoomed img").src = source(all[cursor], "zoom");
     $("#zoomed bdi").textContent = all[cursor].image;
     $("#zoomed p").replaceChildren(...captions(all[cursor]));
   }
+}
+
+// How far the grid reaches below the bar of buttons, in pixels.
+const overhang = () => $("#grid").getBoundingClientRect().bottom - $("footer").getBoundingClientRect().top;
+
+function drawConfirm() {
+  allSeen ||= overhang() < 8;
+  const open = tiles().filter((tile) => !tile.label && !tile.skipped);
+  const agreed = open.filter((tile) => tile.suggestion).length;
+  const words = agreed ? `Confirm ${agreed}` : open.length ? `Skip ${open.length}` : "Next";
+  $("#confirm span").textContent = !allSeen ? "More" : page.view.kind === "review" ? "Keep" : words;
+  $("#confirm").classList.toggle("primary", Boolean(!allSeen || agreed || !open.length));
 }
 
 function drawEmpty() {
@@ -266,7 +275,12 @@ function drawEditor() {
 for (const tab of document.querySelectorAll("[data-mode]")) {
   tab.onclick = () => act({ action: "switch", mode: tab.dataset.mode });
 }
-$("#confirm").onclick = () => turning() || act({ action: "confirm" });
+// Nobody confirms images that they have not seen: on a small screen, the button first shows the rest.
+$("#confirm").onclick = () => {
+  if (!allSeen) scrollBy(0, Math.min(overhang() + 8, $("footer").getBoundingClientRect().top - 60));
+  else if (!turning()) act({ action: "confirm" });
+  drawConfirm();
+};
 $("#undo").onclick = () => act({ action: "undo" });
 $("#skip").onclick = () => assign(() => "");
 $("#accept").onclick = () => assign((tile) => tile.suggestion || tile.label);
@@ -324,6 +338,7 @@ addEventListener("keydown", (event) => {
   // A key that is held may move the cursor, but must not confirm one grid after another.
   if (!event.repeat || event.key.startsWith("Arrow")) run();
 });
+for (const event of ["scroll", "resize"]) addEventListener(event, () => page && drawConfirm());
 addEventListener("visibilitychange", poll);
 poll();
 setInterval(poll, POLL_MS);
