@@ -18,7 +18,7 @@ def chromium():
 
 
 @contextmanager
-def visit(browser, url, width=1200, height=800, requests_may_fail=False):
+def visit(browser, url, width=1200, height=800, requests_may_fail=False, touch=False):
     faults = []
 
     def guard(route):
@@ -27,7 +27,7 @@ def visit(browser, url, width=1200, height=800, requests_may_fail=False):
         faults.append(route.request.url)
         return route.abort()
 
-    with browser.new_page(viewport={"width": width, "height": height}) as page:
+    with browser.new_page(viewport={"width": width, "height": height}, has_touch=touch) as page:
         page.route("**/*", guard)
         page.on("console", lambda message: faults.append(message.text))
         page.on("pageerror", faults.append)

@@ -52,6 +52,18 @@ def test_demo(tmp_path):
     assert json.loads((tmp_path / "training.json").read_bytes())["evaluations"][-1]["metrics"]["accuracy"] > 0.9
 
 
+def test_label(model, data, tmp_path):
+    command = [*CONVOLVA, "label", data, "--out", tmp_path / "mes étiquettes.csv", "--model", model, "--port", "0"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE) as server:
+        try:
+            address = server.stdout.readline().split()[-1].decode()
+            assert httpx.get(f"{address}/view", timeout=None, trust_env=False).json()["view"]["labelled"] == 90
+        finally:
+            server.kill()
+    checked = json.loads(convolva("check", tmp_path / "mes étiquettes.csv", "--json"))
+    assert checked["classes"] == dict.fromkeys(SHAPES, 30)
+
+
 def test_train(model):
     history = json.loads((model / "training.json").read_bytes())["history"]
     assert history[-1]["train"]["loss"] < 0.8 * history[0]["train"]["loss"]
