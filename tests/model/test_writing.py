@@ -1,5 +1,6 @@
 """The files of `predict` together, from the command line and from Python, and the feature vectors."""
 
+import shutil
 import subprocess
 import sys
 
@@ -12,6 +13,7 @@ from small_models import small_model
 
 import convolva
 from convolva import InputError
+from convolva.data.tiles import Scene
 
 
 def test_embeddings_are_what_pytorch_gives_the_last_layer(run_folder, data):
@@ -55,6 +57,23 @@ def test_keywords_write_what_the_flags_do_without_pytorch(run_folder, data, tmp_
     assert first == second and len(first) > 90
     checked = run("check", tmp_path / "flags/labels")
     assert "30 images" in checked.out and "a model's answers, which nobody has corrected" in checked.out
+
+
+@pytest.mark.parametrize("flags", [("--sort", "out"), ("--labels", "out", "--format", "labelme")])
+def test_a_second_run_knows_its_copies_among_its_inputs(flags, run_folder, data, tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(data / "test/disc", tmp_path / "photos"))
+    assert run("predict", run_folder, ".", *flags).status == 0
+    first = set(tmp_path.rglob("*"))
+    assert run("predict", run_folder, ".", *flags).status == 0 and set(tmp_path.rglob("*")) == first
+
+
+def test_in_tiles_an_image_has_the_mean_of_their_vectors(tmp_path_factory):
+    small = small_model("detect", tmp_path_factory)
+    model = convolva.load(small.folder, precision="float32", tile=128)
+    scene = Scene.of(model.config.resize, small.images[-1])
+    tiles = model.features(scene.cut(scene.layout.corners))
+    assert len(tiles) > 4
+    np.testing.assert_allclose(model.embed(small.images[-1]), tiles.mean(0, keepdims=True), atol=1e-5, strict=True)
 
 
 def test_keywords_need_paths_and_their_right_names(run_folder, tmp_path):

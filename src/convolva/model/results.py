@@ -30,6 +30,9 @@ class Results(list[Any]):
     def _repr_html_(self) -> str:
         from convolva.tasks import notebook
 
-        figures = [one.figure(self._sources.get((one.image, one.page)), self._names) for one in self[:SHOWN]]
+        alone = len(self) == 1
+        figures = [one.figure(self._sources.get((one.image, one.page)), self._names, alone) for one in self[:SHOWN]]
+        if alone:
+            return notebook.html(*figures)
         remark = f"the first {SHOWN} are shown" if len(self) > SHOWN else ""
         return notebook.html(notebook.heading(counted(len(self), "answer"), remark), notebook.grid(figures))

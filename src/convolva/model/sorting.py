@@ -17,7 +17,7 @@ from convolva.data.sources import Frame, ImageSource, Page
 from convolva.errors import InputError
 from convolva.host.console import note
 from convolva.model.copies import content_of, copy_name, frame_name, holds
-from convolva.model.outputs import Output, Writer, require_writable
+from convolva.model.outputs import Output, Writer, absolute, require_writable
 from convolva.tasks.decoder import Decoder, Failure, Result
 
 UNSURE, UNFAMILIAR = "_unsure", "_unfamiliar"
@@ -58,7 +58,7 @@ def _numbered(stem: str, number: int) -> str:
 @contextmanager
 def _sorter(folder: Path, names: dict[str, str]) -> Iterator[Writer]:
     require_writable(folder)
-    tried, used = Counter[Path](), set[str]()
+    tried, told = Counter[Path](), set[str]()
 
     def place(wanted: Path, content: bytes) -> None:
         """Under the first name that is free, unless an earlier run has put the same image there."""
@@ -75,10 +75,11 @@ def _sorter(folder: Path, names: dict[str, str]) -> Iterator[Writer]:
         classes = [] if result.unfamiliar else list(dict.fromkeys(one.label for one in result.annotations()))
         content, name = content_of(source), _name(Path(result.image), source)
         for place_name in [names[one] for one in classes] or [UNFAMILIAR if result.unfamiliar else UNSURE]:
-            place(folder / place_name / name, content)
+            if absolute(wanted := folder / place_name / name) != absolute(result.image):  # an earlier run's copy
+                place(wanted, content)
         for one in classes:
-            if names[one] != one and one not in used:
-                used.add(one)
+            if names[one] != one and one not in told:
+                told.add(one)
                 note(f"The class {one} cannot be the name of a folder, so its images are in {folder / names[one]}.")
 
     yield write

@@ -5,7 +5,7 @@ from __future__ import annotations
 import csv
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 from typing import Any, TextIO
 
@@ -14,7 +14,7 @@ from convolva.data.sources import ImageSource
 from convolva.errors import InputError
 from convolva.host.atomic import free_name, in_use
 from convolva.host.console import note
-from convolva.model.outputs import Writer
+from convolva.model.outputs import Output, Writer
 from convolva.tasks.decoder import Decoder, Failure, Result, plain
 from convolva.tasks.dense.decoder import Masked
 from convolva.tasks.dense.measurements import PixelSize
@@ -60,6 +60,12 @@ def counts_table(path: Path, names: Sequence[str], places: Sequence[str] = ()) -
 
     with rows_of(path, "--counts", ["image", *places, *names, "total"]) as add:
         yield write
+
+
+def table_output(path: Path, flag: str, writer: AbstractContextManager[Writer]) -> Output:
+    with suppress(OSError):  # which is explained when the table is opened
+        _refuse_to_replace(path, flag)
+    return Output.by(writer, [path])
 
 
 @contextmanager

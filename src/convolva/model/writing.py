@@ -93,14 +93,14 @@ class Job:
         kinds, names = set(map(type, inputs)), model.config.names
         places = ["page"] * (Page in kinds) + ["frame", "time"] * (Video in kinds)
         if files.csv:
-            from convolva.model.tables import table
+            from convolva.model.tables import table, table_output
 
             rows = table(files.csv, model.decoder, places, model.familiarity is not None, size, ids=self.track)
-            yield "--csv", Output.by(rows, [files.csv])
+            yield "--csv", table_output(files.csv, "--csv", rows)
         if files.counts:
-            from convolva.model.tables import counts_table
+            from convolva.model.tables import counts_table, table_output
 
-            yield "--counts", Output.by(counts_table(files.counts, names, places), [files.counts])
+            yield "--counts", table_output(files.counts, "--counts", counts_table(files.counts, names, places))
         if files.draw:
             yield "--draw", drawings(files.draw, inputs, names=names)
         if files.explain and model.explainer:  # a model without heatmaps is refused here

@@ -76,12 +76,12 @@ class Result(ABC):
         rescaled = f" (values multiplied by {self.rescaled:.4g})" if self.rescaled else ""
         return rescaled + (" (unfamiliar: unlike the training images)" if self.unfamiliar else "")
 
-    def figure(self, source: ImageSource | None = None, names: Sequence[str] = ()) -> str:
+    def figure(self, source: ImageSource | None = None, names: Sequence[str] = (), alone: bool = True) -> str:
         """HTML of the prediction on its image. Without a `source`, that is read from its file, if there is one."""
         from convolva.tasks import notebook
 
         try:
-            picture = notebook.picture(self._source() if source is None else source, self.mark, names)
+            picture = notebook.picture(self._source() if source is None else source, self.mark, names, alone)
         except InputError:
             picture = None
         return notebook.figure(

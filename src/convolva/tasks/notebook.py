@@ -17,7 +17,7 @@ from convolva.data.sources import ImageSource
 from convolva.tasks.drawing import Marker, Pen
 
 _SOFT = "opacity: .7"
-_DRAWN = 640  # pixels a side, at which a pen's text can still be read when the image is shown at half of that
+_ALONE, _IN_A_GRID = 560, 300  # pixels a side. An image is drawn on at the size that it is shown at.
 
 
 def html(*parts: str) -> str:
@@ -56,22 +56,22 @@ def table(header: Sequence[str], rows: Iterable[Sequence[str]], align: str = "ri
 def figure(picture: Image.Image | None, *captions: str) -> Markup:
     shown = Markup()
     if picture:
-        picture.save(content := io.BytesIO(), "jpeg", quality=85)
+        picture.save(content := io.BytesIO(), "jpeg", quality=88, subsampling=0)
         tag = Markup('<img src="data:image/jpeg;base64,{}" alt="" style="display: block; margin: 0 0 .3em; {}">')
-        shown = tag.format(base64.b64encode(content.getbuffer()).decode(), "max-width: 100%; max-height: 30em")
+        shown = tag.format(base64.b64encode(content.getbuffer()).decode(), "max-width: 100%")
     return Markup("<div>{}{}</div>").format(shown, Markup().join(captions))
 
 
 def grid(figures: Iterable[str]) -> Markup:
-    style = "display: grid; grid-template-columns: repeat(auto-fill, minmax(min(17em, 100%), 1fr)); gap: 1em"
+    style = f"display: grid; grid-template-columns: repeat(auto-fill, min({_IN_A_GRID}px, 100%)); gap: 1em"
     return Markup('<div style="{}">{}</div>').format(style, Markup().join(figures))
 
 
-def picture(source: ImageSource, mark: Callable[[Marker], None], names: Sequence[str]) -> Image.Image:
+def picture(source: ImageSource, mark: Callable[[Marker], None], names: Sequence[str], alone: bool) -> Image.Image:
     """At one size, so that the marks read on a digit as on a slide. Raises `UnreadableImage`."""
 
     def size(width: int, height: int) -> tuple[int, int]:
-        scale = _DRAWN / max(width, height)
+        scale = (_ALONE if alone else _IN_A_GRID) / max(width, height)
         return max(round(width * scale), 1), max(round(height * scale), 1)
 
     decoded = decode_image(source, lambda header: size(header.width, header.height))

@@ -73,16 +73,16 @@ class DatasetFormat(LabelFormat):
 
     def output(self, inputs: Sequence[Listed], every: int) -> Output:
         images, videos = self._places(inputs), {key_of(one) for one in inputs if isinstance(one, Video)}
-        # One frame stands for all those of a video.
-        labels = {key: self.label_file(file / "0.png" if key in videos else file) for key, file in images.items()}
-        if self.per_image:
+        once = {file: key for key, file in images.items()}  # an earlier run's copy may be given with its original
+        labels = {key: self.label_file(file / "0.png" if key in videos else file) for file, key in once.items()}
+        if self.per_image:  # one frame has stood for those of a video, whose labels fill a folder
             labels = distinct({key: file.parent if key in videos else file for key, file in labels.items()})
-        copies = {self.folder / images[key_of(one)]: one for one in inputs if isinstance(one, str)}
+        copies = [(self.folder / images[key_of(one)], one) for one in inputs if isinstance(one, str)]
         paths = {self.folder / path for path in (*images.values(), *labels.values())}
-        for path in paths - copies.keys():
+        for path in paths - {copy for copy, _ in copies}:
             for file in Walk(path) if path.is_dir() else [path]:
                 self.ledger.refuse_to_replace(file)
-        for copy, original in copies.items():
+        for copy, original in copies:
             if copy.exists() and os.path.isfile(original) and not copy.samefile(original):  # noqa: PTH113
                 self._refuse_another(copy, content_of(original), "image")
         for name, text in self.schemas().items():
@@ -97,7 +97,7 @@ class DatasetFormat(LabelFormat):
                 places[key_of(source)] = self.images / file.relative_to(home).with_name(copy_name(file, source))
             else:
                 others.append(source)
-        return distinct(places | mirrored_paths(Path(self.images), others, copy_name))
+        return distinct(places) | mirrored_paths(Path(self.images), others, copy_name)
 
     def _refuse_another(self, file: Path, content: bytes, what: str) -> None:
         if os.path.lexists(file) and not holds(file, content):

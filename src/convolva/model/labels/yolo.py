@@ -47,9 +47,5 @@ class Yolo(DatasetFormat):
             values = [*(low + high) / 2, *(high - low)]
             for x, y, visibility in one.point_rows(self.decoder.keypoints):
                 values += [x / size[0], y / size[1], visibility]
-        return " ".join(
-            [
-                str(self.decoder.classes.index(one.label)),
-                *(f"{round(value, 7):.7f}".rstrip("0").rstrip(".") for value in values),
-            ]
-        )
+        numbers = (np.format_float_positional(value, 7, trim="-") for value in values)
+        return " ".join([str(self.decoder.classes.index(one.label)), *numbers])
