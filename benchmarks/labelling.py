@@ -34,7 +34,7 @@ from convolva.label.suggester import GRID, Suggester
 from convolva.training.linear_probe import USUAL_PRIOR
 
 COLUMNS = 6  # of the grid, on a desktop
-SEEDS, MOST_LABELS, BUDGETS = 20, 240, (96, 144)
+SEEDS, MOST_LABELS, BUDGETS = 20, 240, (96, 120, 144)
 MANY = 20_000
 
 
@@ -194,8 +194,11 @@ def speed(data):
             truth[shutil.copy(file, home / "images" / f"{index:05}.jpg").relative_to(home).as_posix()] = label
 
         print("With nothing compiled or cached")
-        with served(home):
-            shutil.rmtree(home / "cache" / "features")
+        with served(home) as (client, began):
+            while "features" not in client.get("/view").json()["status"]:
+                time.sleep(0.2)
+            print(f"  the network is ready after {time.perf_counter() - began:.0f} s")
+        shutil.rmtree(home / "cache" / "features", ignore_errors=True)
         (home / "labels.csv").unlink()
         print("With MobileNet compiled, and no features")
         with served(home) as (client, began):
@@ -206,7 +209,7 @@ def speed(data):
                 lambda page, _: BACKBONES[0] in page["status"] and f"{MANY:,} of" not in page["status"],
             )
             print(f"  MobileNet's features after {time.perf_counter() - began:.0f} s")
-            time_steps(client, truth, "beside ConvNeXt", lambda _, grids: grids < 25)
+            time_steps(client, truth, "beside ConvNeXt", lambda _, grids: grids < 40)
             print(f"  after {time.perf_counter() - began:.0f} s: {client.get('/view').json()['status']}")
         print("With the features cached")
         with served(home, "--model", BACKBONES[0]) as (client, _):

@@ -4,7 +4,7 @@ from drawn_classes import SHAPES, draw
 from small_models import small_model
 
 from convolva.host.cache import Cache
-from convolva.label import features
+from convolva.label import features, running
 from convolva.label.features import Embedding, reduced
 
 
@@ -18,6 +18,12 @@ def model(tmp_path_factory):
 def own_feature_cache(monkeypatch, tmp_path):
     """The compiled networks stay in the user's."""
     monkeypatch.setattr(features, "_CACHE", Cache(str(tmp_path / "cache"), 1 << 30))
+
+
+@pytest.fixture(autouse=True)
+def patient(monkeypatch):
+    """The first grid waits for its features, however busy the machine is."""
+    monkeypatch.setattr(running, "PATIENCE", 600)
 
 
 @pytest.fixture

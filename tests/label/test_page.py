@@ -14,7 +14,8 @@ expect.set_options(timeout=60_000)
 
 # While the file `die` exists, the server ends as by SIGKILL, with half of the new CSV file written.
 MORTAL = """
-import os, pathlib, convolva.cli
+import os, pathlib, convolva.cli, convolva.label.running
+convolva.label.running.PATIENCE = 600
 def fsync(descriptor, real=os.fsync, draft=pathlib.Path(".labels.csv.part")):
     if os.path.exists("die") and draft.exists():
         os.ftruncate(descriptor, draft.stat().st_size // 2)

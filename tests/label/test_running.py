@@ -1,4 +1,5 @@
 import socket
+import threading
 
 import numpy as np
 import pytest
@@ -11,7 +12,8 @@ from starlette.testclient import TestClient
 import convolva
 from convolva.data.formats import read_dataset
 from convolva.errors import InputError
-from convolva.label import features, pile
+from convolva.label import features, pile, running
+from convolva.label.actions import Assign, Confirm
 from convolva.label.app import application
 from convolva.label.features import Extractor
 from convolva.label.pile import Pile
@@ -91,6 +93,23 @@ def test_a_later_backbone_takes_over_early_and_has_the_labelled_images(photos, m
     assert [len(one.images) for one in embeddings[:6]] == [58, 59, 60, 60, 12, 13]
     assert {"07.png", "41.png"} < set(embeddings[4].images) and len(embeddings[-1].images) == 60
     assert len(list(Extractor(Pile.of(photos, photos), [quick, slow], set))) == 1  # the slow one, from the cache
+
+
+def test_labelling_begins_while_the_network_is_still_being_prepared(photos, out, model, monkeypatch):
+    compiled, embeddings = threading.Event(), Extractor.__iter__
+    monkeypatch.setattr(running, "PATIENCE", 0)
+    monkeypatch.setattr(Extractor, "__iter__", lambda self: compiled.wait(60) and embeddings(self))
+    with opened(photos, out, model=model) as work:
+        labeller = work.labeller
+        labels = {tile.image: SHAPES[int(tile.image[-6:-4]) % 3] for tile in labeller.view.tiles}
+        labeller.act(Assign(labels), labeller.view.revision)
+        blind = labeller.act(Confirm(), labeller.view.revision)
+        assert blind.labelled == 12 and [tile.suggestion for tile in blind.tiles] == [""] * 12
+        seen, see = threading.Event(), labeller.see
+        monkeypatch.setattr(labeller, "see", lambda embedding: (see(embedding), seen.set()))
+        compiled.set()
+        assert seen.wait(60) and labeller.view.tiles == blind.tiles
+        assert all(tile.suggestion for tile in labeller.act(Confirm(), blind.revision).tiles)
 
 
 def test_a_second_process_is_refused(photos, out, model):

@@ -43,6 +43,11 @@ class Embedding:
     vectors: np.ndarray  # of length 1, about their mean
     scores: Mapping[str, np.ndarray] = field(default_factory=dict)  # by class, that a trained classifier gives them
 
+    @classmethod
+    def blank(cls, images: Sequence[str]) -> Embedding:
+        """It tells no image from another."""
+        return cls(images, np.zeros((len(images), 0), np.float32))
+
     @cached_property
     def rows(self) -> dict[str, int]:
         return {image: row for row, image in enumerate(self.images)}
@@ -61,7 +66,7 @@ class Extractor:
         # In random order, so that any beginning is a fair sample of what is left to label.
         self._digests = {name: _digest(pile.images[name]) for name in random.sample([*pile.images], len(pile.images))}
         self.unreadable: set[str] = set()
-        self.status = ""  # what it is doing, in words
+        self.status = "Preparing the network"  # what it is doing, in words
         self.stopped = False
 
     def __iter__(self) -> Iterator[Embedding]:
@@ -69,6 +74,8 @@ class Extractor:
         while any(len(vectors) >= _NEARLY_ALL * len(self._digests) for _, vectors in stages[1:]):
             del stages[0]
         yield from self._growing(*stages.pop(0), _TO_BEGIN)
+        if len(self.unreadable) == len(self._digests):
+            raise InputError(f"None of the images in {self._pile.folder} can be read.")
         for model, vectors in stages:
             try:
                 yield from self._growing(model, vectors, len(self._labelled()) + _TO_TAKE_OVER)

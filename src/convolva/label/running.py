@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import os
+import queue
 import threading
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -26,6 +27,10 @@ from convolva.label.sheet import Sheet
 from convolva.model import load
 from convolva.serve.listening import answer_on, listen
 
+PATIENCE = 5.0  # seconds that the first grid waits for features
+
+Arrivals = queue.SimpleQueue[Embedding | InputError | None]  # None is the end
+
 
 @dataclass(frozen=True)
 class Work:
@@ -45,7 +50,7 @@ def run(folder: Path, out: Path, classes: Sequence[str] = (), model: str | None 
 
 @contextmanager
 def opened(folder: Path, out: Path, classes: Sequence[str] = (), model: str | None = None) -> Iterator[Work]:
-    """It begins when the first features are ready, and the rest are computed behind it."""
+    """Features are computed behind it."""
     if out.suffix.lower() != ".csv":
         raise InputError(f"--out is a CSV file, such as labels.csv, and not {out}.")
     file = Path(os.path.realpath(out.expanduser()))
@@ -56,17 +61,17 @@ def opened(folder: Path, out: Path, classes: Sequence[str] = (), model: str | No
     with locked(writable(file, ".csv").with_name(f".{file.name}.lock"), refusal), threadpool_limits(1, "blas"):
         journal = _journal(Sheet(file, pile), pile, classes, classes_of(models[0]))
         extractor = Extractor(pile, models, lambda: journal.state.labels)
-        embeddings = iter(extractor)
-        if (first := next(embeddings, None)) is None:
-            raise InputError(f"None of the images in {folder} can be read.")
-        labeller = Labeller(pile, journal, first)
-        thread = threading.Thread(target=_follow, args=(embeddings, labeller), daemon=True)
-        thread.start()
+        arrivals = Arrivals()
+        threads = [_started(_extract, extractor, arrivals)]
         try:
+            labeller = Labeller(pile, journal, _first(arrivals, pile))
+            threads.append(_started(_follow, arrivals, labeller))
             yield Work(pile, labeller, extractor)
         finally:
             extractor.stopped = True
-            thread.join(timeout=10)  # it saves its features, unless it is held up by a download
+            arrivals.put(None)
+            for thread in threads:
+                thread.join(timeout=10)  # the features are saved, unless a download holds them up
 
 
 def _journal(sheet: Sheet, pile: Pile, classes: Sequence[str], known: Sequence[str]) -> Journal:
@@ -82,9 +87,36 @@ def _journal(sheet: Sheet, pile: Pile, classes: Sequence[str], known: Sequence[s
     return Journal(sheet, with_classes(State(grid=Grid.first(labels)), classes or known).with_labels(labels))
 
 
-def _follow(embeddings: Iterator[Embedding], labeller: Labeller) -> None:
-    for embedding in embeddings:
+def _started(work: Callable[..., None], *arguments: object) -> threading.Thread:
+    thread = threading.Thread(target=work, args=arguments, daemon=True)
+    thread.start()
+    return thread
+
+
+def _extract(extractor: Extractor, arrivals: Arrivals) -> None:
+    try:
+        for embedding in extractor:
+            arrivals.put(embedding)
+    except InputError as error:
+        extractor.status = "There are no suggestions: see the terminal"
+        arrivals.put(error)
+
+
+def _first(arrivals: Arrivals, pile: Pile) -> Embedding:
+    """A first run also downloads and compiles the network. Meanwhile the person can label at random."""
+    with suppress(queue.Empty):
+        if isinstance(first := arrivals.get(timeout=PATIENCE), InputError):
+            raise first
+        if first:
+            return first
+    return Embedding.blank(list(pile.images))
+
+
+def _follow(arrivals: Arrivals, labeller: Labeller) -> None:
+    while arrival := arrivals.get():
+        if isinstance(arrival, InputError):
+            return note(f"There are no suggestions: {arrival}")
         try:
-            labeller.see(embedding)
+            labeller.see(arrival)
         except (InputError, OSError) as error:  # the page says so at the next step
             note(f"The suggestions were not saved: {error}")

@@ -51,7 +51,7 @@ class Suggester:
                 self._prior[:, columns[name]], self._known[columns[name]] = scores, True
         residuals = self._given - self._prior[self._labelled]
         self._ridge = Ridge(embedding.vectors[self._labelled], residuals, np.ones(len(residuals)), PENALTY)
-        self._ready = np.count_nonzero(self._known) > 1  # to suggest: with one class, there is nothing to tell apart
+        self._ready = np.count_nonzero(self._known) > 1 and embedding.vectors.size > 0  # to suggest anything
 
     @cached_property
     def suggestions(self) -> dict[str, str]:
@@ -74,7 +74,7 @@ class Suggester:
         """It is empty where this mode has nothing to show."""
         kind, images = self._kind(mode), self._embedding.images
         if kind == "review":
-            return Grid(mode, kind, self._suspects())
+            return Grid(mode, kind, self._suspects() if self._ready else {})
         pool = np.setdiff1d(np.flatnonzero(self._answers < 0), self._rows(self._state.marked("skipped")))
         if kind == "check":
             return Grid(mode, kind, {images[row]: "" for row in rng.permutation(pool)[:GRID]})
