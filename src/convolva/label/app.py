@@ -51,7 +51,7 @@ class _Order:
 def application(pile: Pile, labeller: Labeller, extractor: Extractor, out: Path) -> Starlette:
     def shown(status: int = 200, error: str | None = None) -> Response:
         about = {"folder": printable(pile.folder.name), "file": printable(str(out))}
-        work = {"status": extractor.status, "unreadable": len(extractor.unreadable)}
+        work = {"status": printable(extractor.status), "unreadable": len(extractor.unreadable)}
         body = {"view": labeller.view, **about, **work, "error": error and printable(error)}
         return Response(msgspec.json.encode(body), status, _HEADERS, "application/json")
 

@@ -66,7 +66,7 @@ class Extractor:
         # In random order, so that any beginning is a fair sample of what is left to label.
         self._digests = {name: _digest(pile.images[name]) for name in random.sample([*pile.images], len(pile.images))}
         self.unreadable: set[str] = set()
-        self.status = "Preparing the network"  # what it is doing, in words
+        self.status = ""  # what it is doing, in words
         self.stopped = False
 
     def __iter__(self) -> Iterator[Embedding]:
@@ -92,16 +92,17 @@ class Extractor:
 
         missing = [name for name in self._digests if name not in vectors and name not in self.unreadable]
         if missing and not self.stopped:
-            due, wait = 0.0, _FIRST_WAIT
+            due, wait, self.status = 0.0, _FIRST_WAIT, f"Preparing {model.title}"
             for result, _ in model.answers(self._in_turn(missing), on_features=keep):
                 if isinstance(result, Failure):
                     self.unreadable.add(result.image)
                     note(f"{self._pile.images[result.image]} is left out: {result.error}")
                 self.status = f"Computing features with {model.title}: {len(vectors):,} of {len(self._digests):,}"
                 due = due or time.monotonic() + wait  # the first answer also waits for the compiler
-                if time.monotonic() > due and len(vectors) >= fewest and not self.stopped:
+                if time.monotonic() > due and not self.stopped:
                     self._store(model, vectors)
-                    yield _embedding(model, vectors)
+                    if len(vectors) >= fewest:
+                        yield _embedding(model, vectors)
                     due, wait = 0.0, min(2 * wait, _LONGEST_WAIT)
             self._store(model, vectors)
         if vectors and not self.stopped:

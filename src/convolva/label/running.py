@@ -6,7 +6,7 @@ import os
 import queue
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -45,12 +45,12 @@ def run(folder: Path, out: Path, classes: Sequence[str] = (), model: str | None 
         app, address = application(work.pile, work.labeller, work.extractor, out), listener.getsockname()
         print(f"Label {counted(len(work.pile.images), 'image')} at http://{address[0]}:{address[1]}", flush=True)
         answer_on(listener, app)
-    print(printable(f"{out} has {counted(work.labeller.view.labelled, 'label')}. Next: convolva train {out}"))
+    print(printable(f'Saved {counted(work.labeller.view.labelled, "label")}. Next: convolva train "{out}"'))
 
 
 @contextmanager
 def opened(folder: Path, out: Path, classes: Sequence[str] = (), model: str | None = None) -> Iterator[Work]:
-    """Features are computed behind it."""
+    """The folder, ready for its first grid. The features go on being computed until the block ends."""
     if out.suffix.lower() != ".csv":
         raise InputError(f"--out is a CSV file, such as labels.csv, and not {out}.")
     file = Path(os.path.realpath(out.expanduser()))
@@ -104,12 +104,13 @@ def _extract(extractor: Extractor, arrivals: Arrivals) -> None:
 
 def _first(arrivals: Arrivals, pile: Pile) -> Embedding:
     """A first run also downloads and compiles the network. Meanwhile the person can label at random."""
-    with suppress(queue.Empty):
-        if isinstance(first := arrivals.get(timeout=PATIENCE), InputError):
-            raise first
-        if first:
-            return first
-    return Embedding.blank(list(pile.images))
+    try:
+        first = arrivals.get(timeout=PATIENCE)
+    except queue.Empty:
+        first = None
+    if isinstance(first, InputError):
+        raise first
+    return first or Embedding.blank(list(pile.images))
 
 
 def _follow(arrivals: Arrivals, labeller: Labeller) -> None:

@@ -220,7 +220,7 @@ function drawEmpty() {
   $("#empty").hidden = view.tiles.length > 0;
   const left = view.images - view.labelled - view.skipped - page.unreadable;
   const to = (mode) => ({ action: "switch", mode });
-  const train = `Train a model with: convolva train ${page.file}`;
+  const train = `Train a model with: convolva train "${page.file}"`;
   let [title, text, button, action] = ["Every image has a label", train, "Look for wrong labels", to("review")];
   if (view.mode === "review") {
     title = page.status ? "No label looks wrong so far" : "No label looks wrong";
