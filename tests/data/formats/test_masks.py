@@ -356,6 +356,39 @@ def test_a_mask_follows_its_exif_orientation_or_its_sideways_photos(tmp_path, or
     np.testing.assert_array_equal(classes_of(read_dataset(tmp_path)), list(CLASSES.values()))
 
 
+@pytest.mark.parametrize("orientation", [2, 3, 4, 6, 7])
+@pytest.mark.parametrize("raw", [False, True])
+def test_a_photos_edges_tell_which_way_a_mask_of_either_size_lies(tmp_path, orientation, raw):
+    masks = [mask[: min(mask.shape), : min(mask.shape)] for mask in CLASSES.values()]
+    for index, mask in enumerate(masks):
+        noise = np.random.default_rng(index).integers(0, 40, (*mask.shape, 3), np.uint8)
+        save(tmp_path / f"images/{index}.jpg", COLOURS[mask] // 2 + noise, orientation)
+        save(tmp_path / f"masks/{index}.png", as_stored(mask, orientation) if raw else mask)
+    samples = read_dataset(tmp_path, "pixels").samples
+    found = [painted(one, [int(own.label) for own in one.instances], *masks[0].shape) for one in samples]
+    np.testing.assert_array_equal(found, masks)
+
+
+def test_a_turned_photo_without_edges_is_left_out(tmp_path):
+    root = laid_out(tmp_path, each("masks/{}.png", CLASSES))
+    save(root / "images/shot1.jpg", np.full((HEIGHT, WIDTH, 3), 90, np.uint8), 3)
+    dataset = read_dataset(root)
+    assert len(dataset.samples) == len(STEMS) - 1 and "EXIF orientation" in said(dataset, "bad-label")
+
+
+def test_a_list_that_could_begin_at_0_or_1_is_refused_unless_a_model_knows(tmp_path):
+    root = laid_out(tmp_path, each("masks/{}.png", CLASSES) | {"classes.txt": "crack\nspot\ndent"})
+    with pytest.raises(InputError, match="crack could be 0 or 1"):
+        read_dataset(root)
+    names = *NAMES, "dent"
+    legend = Legend(values={name: value for value, name in enumerate(names)})
+    np.testing.assert_array_equal(
+        classes_of(read_dataset(root, "pixels", None, names, (), legend)), list(CLASSES.values())
+    )
+    laid_out(root, each("masks/{}.png", CLASSES, np.uint8([1, 0, 2]).__getitem__))
+    assert read_dataset(root).legend.values == {"crack": 0, "spot": 1, "dent": 2}
+
+
 def test_each_file_that_is_not_used_is_named(tmp_path):
     files = each("masks/{}.png", CLASSES) | {
         "masks/shot1.png": b"\x89PNG",

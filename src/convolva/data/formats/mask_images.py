@@ -11,12 +11,13 @@ import numpy as np
 
 from convolva.data.formats.collector import Collector
 from convolva.data.formats.mask_names import read_key
+from convolva.data.formats.mask_orientation import oriented
 from convolva.data.formats.mask_pairs import MaskFile, paired
 from convolva.data.formats.mask_pixels import MaskPixels, read_mask
 from convolva.data.formats.mask_readings import Pairs, interpreted
 from convolva.data.formats.masks import find_masks, masks_in
 from convolva.data.formats.tree import Tree, others_than
-from convolva.data.images import UnreadableImage, read_header
+from convolva.data.images import Header, UnreadableImage, read_header
 from convolva.data.records import OUTLINED, VOID, Box, Dataset, Instance, Mask, Sample
 from convolva.host.threads import in_threads
 
@@ -87,11 +88,14 @@ def _plain(collector: Collector, masks: list[MaskFile]) -> list[MaskFile]:
 def _read_all(collector: Collector, pairs: Pairs) -> dict[Path, MaskPixels]:
     """A photo that lacks one of its masks is left out, since what that showed would be taught as background."""
 
+    headers: dict[Path, Header] = {}
+
     def attempt(photo: Path) -> dict[Path, MaskPixels] | tuple[str, str]:
         try:
             header, masks = read_header(photo), {one.path: read_mask(one.path) for one in pairs[photo]}
         except UnreadableImage as error:
             return ("unreadable", error.reason) if error.args[0] == str(photo) else ("bad-label", str(error))
+        headers[photo] = header
         shapes = [header.width / header.height, header.height / header.width][: 1 + header.sideways]
         sizes = {(mask.labels.width, mask.labels.height): file for file, mask in masks.items()}
         for (width, height), file in sizes.items():
@@ -101,13 +105,13 @@ def _read_all(collector: Collector, pairs: Pairs) -> dict[Path, MaskPixels]:
                 return "bad-size", f"it has {size} pixels, and its mask {file} has {width} x {height}"
         return masks
 
-    masks: dict[Path, MaskPixels] = {}
+    read: dict[Path, dict[Path, MaskPixels]] = {}
     for photo, outcome in zip(pairs, in_threads(attempt, pairs), strict=True):
         if isinstance(outcome, dict):
-            masks |= outcome
+            read[photo] = outcome
         else:
             collector.leave_out(outcome[0], photo, outcome[1])
-    return masks
+    return {file: mask for own in oriented(collector, read, headers).values() for file, mask in own.items()}
 
 
 def on_pickles(tree: Tree) -> str | None:

@@ -27,8 +27,9 @@ class Key:
     by_colour: Mapping[int, str] = field(default_factory=dict)
     listed: tuple[str, ...] = ()  # where the file has only names
 
-    def names(self, values: Collection[int], colours: Mapping[int, int]) -> dict[int, str]:
-        """Of those of the values that it names. `colours` has the colour of each value, if they have any."""
+    def names(self, areas: Mapping[int, int], colours: Mapping[int, int], known: Mapping[int, str]) -> dict[int, str]:
+        """Of those values of `areas` that it names. They may have `colours`, and names that are `known` to a model."""
+        values = areas.keys()
         if self.by_colour and (colours or not self.by_number):
             shown = {value: colours.get(value, value * 0x010101) for value in values}
             if named := {value: self.by_colour[one] for value, one in shown.items() if one in self.by_colour}:
@@ -40,7 +41,22 @@ class Key:
             whole = [0, *others] if named_first or len(others) < len(self.listed) else others
             ordered = len(whole) == len(self.listed) and (not colours or len(others) == 1)
             return dict(zip(whole, self.listed, strict=True)) if ordered else {}
-        return dict(enumerate(self.listed, int(not named_first and max(values) == len(self.listed))))
+        return dict(enumerate(self.listed, 0 if named_first else self._first_value(areas, known)))
+
+    def _first_value(self, areas: Mapping[int, int], known: Mapping[int, str]) -> int:
+        """Of a list that does not begin with the background. Its last class may be in none of these masks."""
+        if max(areas) == len(self.listed):
+            return 1
+        for first in (0, 1):
+            if known.get(first) == self.listed[0]:
+                return first
+        if 0 < 2 * areas.get(0, 0) < sum(areas.values()):  # too little for a background
+            return 0
+        raise InputError(
+            f"{self.file} has {len(self.listed)} names, and the masks' highest value is {max(areas)}, so "
+            f"{self.listed[0]} could be 0 or 1. If 0 is the background, add a first line `background`. "
+            f"Otherwise number the lines, as in `0,{self.listed[0]}`."
+        )
 
 
 def read_key(tree: Tree, stems: Collection[str]) -> Key:

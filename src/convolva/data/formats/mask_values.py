@@ -135,8 +135,8 @@ def classes_of(masks: Masks, void: Collection[int], key: Key, wanted: Wanted) ->
         raise InputError(f"{next(iter(masks))}: every pixel of every mask is ignored; check --ignore")
     palette = {index: colour for mask in masks.values() for index, colour in mask.palette.items()}
     colours = {value: value for value in values} if encoding == "colour" else palette
-    given = key.names(values, colours)
     known = wanted.legend.names_by(encoding) if wanted.legend else {}
+    given = key.names({value: areas[value] for value in values}, colours, known)
     binary = values[0] == 0 and (len(values) == 2 or (values[1:] == [1, 255] and not given))
     usual = max(values, key=areas.__getitem__)
     white = usual == (WHITE if encoding == "colour" else 255) and (binary or encoding == "colour")
