@@ -27,7 +27,7 @@ from convolva.label.sheet import Sheet
 from convolva.model import load
 from convolva.serve.listening import answer_on, listen
 
-PATIENCE = 5.0  # seconds that the first grid waits for features
+PATIENCE = 4.0  # seconds that the first grid waits for features
 
 Arrivals = queue.SimpleQueue[Embedding | InputError | None]  # None is the end
 
