@@ -137,3 +137,13 @@ def test_weights_cannot_be_swapped_under_a_deferred_call_but_can_between_calls()
 def test_random_modules_on_a_build_of_pytorch_that_cannot_guard_reads(monkeypatch, seed):
     monkeypatch.setattr(torch_internals, "GUARDS_READS", False)
     random_modules.compare(seed)
+
+
+def test_what_was_padded_for_a_convolution_may_be_overwritten_before_the_backward_pass():
+    torch.manual_seed(0)
+    plain, gradients = nn.Sequential(nn.ZeroPad2d((0, 2, 1, 1)), nn.Conv2d(8, 8, 3)), []
+    for module in (plain, accelerate(plain, "float32")):
+        y = module(x := torch.arange(2 * 8 * 36.0).view(2, 8, 6, 6).sin())
+        x.zero_()
+        gradients.append(torch.autograd.grad(y.square().sum(), plain[1].weight)[0])
+    torch.testing.assert_close(*gradients, rtol=1e-4, atol=1e-4)

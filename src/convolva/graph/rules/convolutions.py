@@ -8,9 +8,15 @@ from typing import Any
 from torch import Tensor
 
 from convolva.graph import ops
+from convolva.graph.nodes import Input
 from convolva.graph.recorder import Recorder, require
 from convolva.graph.rules.table import pair, rule
 from convolva.kernels.compiler.images import Window
+
+
+def _may_keep(t: Recorder, node: int) -> bool:
+    """For the backward pass, where PyTorch would keep a copy. The owner of an input is then free to overwrite it."""
+    return not (t.differentiable and isinstance(t.nodes[node].op, Input))
 
 
 @rule("conv2d")
@@ -34,7 +40,7 @@ def _conv(
     elif padding != "valid":
         require(not isinstance(padding, str) and min(pair(padding)) >= 0)
         window = replace(window, before=pair(padding), after=pair(padding))
-    if isinstance(pad := t.nodes[source].op, ops.Pad) and pad.adds_zeros:
+    if isinstance(pad := t.nodes[source].op, ops.Pad) and pad.adds_zeros and _may_keep(t, t.nodes[source].inputs[0]):
         before, after = (
             (a[0] + b[0], a[1] + b[1]) for a, b in ((window.before, pad.before), (window.after, pad.after))
         )
