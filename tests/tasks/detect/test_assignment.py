@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 from spatial_cases import SETTINGS, SIZE, blank_maps, config
 
 from convolva.tasks.detect.assignment import CELLS_PER_OBJECT, WINDOW, GroundTruth, assign, candidates
-from convolva.tasks.detect.decoder import BINS, proposals
+from convolva.tasks.detect.decoder import BINS, proposed_boxes, score_logits
 from convolva.tasks.detect.loss import loss
 from convolva.tasks.detect.settings import DetectSettings
 
@@ -16,7 +16,9 @@ GRIDS = [(8, 12), (4, 6)]
 def assigned(boxes, images):
     maps = [torch.zeros(max(images) + 1, channels, *grid) for grid in GRIDS for channels in (2, 4)]
     objects = GroundTruth(torch.tensor(images), torch.zeros(len(boxes), dtype=torch.long), torch.tensor(boxes).float())
-    return assign(objects, *proposals(torch, maps, SIZE, PLAIN), candidates(objects.box, GRIDS, SIZE), sharpness=6)
+    near = candidates(objects.box, GRIDS, SIZE)
+    boxes = proposed_boxes(torch, maps, SIZE, PLAIN, at=(objects.image[:, None], near.cell))
+    return assign(objects, score_logits(torch, maps, PLAIN), boxes, near, sharpness=6)
 
 
 @given(st.floats(0, 95), st.floats(0, 63), st.floats(1, 96), st.floats(1, 64))

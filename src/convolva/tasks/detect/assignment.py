@@ -43,29 +43,30 @@ class Assignment:
     """The cells that answer for an object, one a row."""
 
     owner: Tensor  # a row of the objects
+    candidate: Tensor  # a column of that object's
     cell: Tensor
     quality: Tensor  # the target score: the object's best overlap, less for the cells that fit it worse
 
 
 @torch.no_grad()
 def assign(objects: GroundTruth, logits: Tensor, boxes: Tensor, near: Candidates, sharpness: float) -> Assignment:
-    """`logits` and `boxes` are the predictions, as (images, cells, ...). `sharpness` is the power of the overlap."""
+    """`logits` are (images, classes, cells), and `boxes` the candidates'. `sharpness` is the power of the overlap."""
     images, cells = objects.image[:, None], near.cell
-    overlap = iou(torch, boxes[images, cells], objects.box[:, None]).clamp(min=1e-3) * near.allowed
-    score = logits[images, cells, objects.label[:, None]].sigmoid().clamp(min=1e-6)
+    overlap = iou(torch, boxes, objects.box[:, None]).clamp(min=1e-3) * near.allowed
+    score = logits[images, objects.label[:, None], cells].sigmoid().clamp(min=1e-6)
     fit, best = (score**SCORE_POWER * overlap**sharpness).topk(min(CELLS_PER_OBJECT, cells.shape[1]))
     cells, overlap = cells.gather(1, best), overlap.gather(1, best)
 
     # A cell that two objects want goes to the one that it overlaps more.
-    place = images * logits.shape[1] + cells
-    highest = overlap.new_zeros(logits.shape[0] * logits.shape[1])
+    place = images * logits.shape[2] + cells
+    highest = overlap.new_zeros(logits.shape[0] * logits.shape[2])
     highest.scatter_reduce_(0, place.flatten(), overlap.flatten(), "amax")
     won = (overlap == highest[place]) & (overlap > 0)
 
     fit, overlap = fit * won, overlap * won
     owner, rank = won.nonzero(as_tuple=True)
     quality = fit[owner, rank] / fit.amax(1)[owner] * overlap.amax(1)[owner]
-    return Assignment(owner, cells[owner, rank], quality)
+    return Assignment(owner, best[owner, rank], cells[owner, rank], quality)
 
 
 def candidates(boxes: Tensor, grids: Sequence[Size], size: Size) -> Candidates:

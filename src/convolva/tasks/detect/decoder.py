@@ -40,25 +40,41 @@ def levels_of(maps: Sequence[Array], settings: DetectSettings) -> Sequence[Array
     return maps[:-CLASS_LEVELS] if settings.factorised else maps[::2]
 
 
-def proposals(xp: ModuleType, maps: Sequence[Array], size: cells.Size, settings: DetectSettings) -> tuple[Array, Array]:
-    """Class logits and boxes, as (images, cells, ...), with the levels end to end."""
-    levels = levels_of(maps, settings)
+def score_logits(xp: ModuleType, maps: Sequence[Array], settings: DetectSettings) -> Array:
+    """(images, classes, cells), with the levels end to end. Sums along a short last axis would be slow."""
 
     def joined(each_level: Iterable[Array]) -> Array:
-        return xp.concatenate([cells.flatten(xp, one) for one in each_level], 1)
+        return xp.concatenate([one.reshape(-1, one.shape[1], math.prod(one.shape[2:])) for one in each_level], 2)
 
+    levels = levels_of(maps, settings)
+    if not settings.factorised:
+        return joined(levels)
+    classes = class_logits(xp, maps)
+    logits = joined(cells.resized(xp, classes, level) for level in levels)
+    logits = logits - xp.amax(logits, 1)[:, None]
+    objectness = joined(level[:, :1] for level in levels) + FIRST_OBJECTNESS
+    return logits + (objectness - xp.log(xp.exp(logits).sum(1))[:, None])
+
+
+def proposed_boxes(
+    xp: ModuleType,
+    maps: Sequence[Array],
+    size: cells.Size,
+    settings: DetectSettings,
+    at: tuple[Array | slice, Array | slice] = (slice(None), slice(None)),
+) -> Array:
+    """(images, cells, 4), or only those `at` some images and cells, which are two indices that broadcast."""
+    levels, chosen = levels_of(maps, settings), at[1]
+    reaches = xp.concatenate([cells.flatten(xp, one) for one in (levels if settings.factorised else maps[1::2])], 1)[at]
     if settings.factorised:
-        own, classes = joined(levels), class_logits(xp, maps)
-        logits = joined(cells.resized(xp, classes, level) for level in levels)
-        logits = logits + (own[..., 0] + FIRST_OBJECTNESS - cells.softmax(xp, logits)[1])[..., None]
-        # Bins first, because sums along a short last axis are slow. The clip stands in for taking off the largest.
-        odds = xp.exp(xp.clip(xp.swapaxes(own, 1, 2)[:, 1:], -30, 30)).reshape(-1, 4, BINS, own.shape[1])
-        reaches = xp.swapaxes((cells.constant(xp, LOG_REACHES[:, None], own) * odds).sum(2) / odds.sum(2), 1, 2)
-    else:
-        logits, reaches = joined(levels), joined(maps[1::2])
+        # The clip stands in for taking off the largest.
+        odds = xp.exp(xp.clip(reaches[..., 1:], -30, 30))
+        edges = np.eye(4).repeat(BINS, 0)  # which sums each edge's bins
+        weighted, total = (cells.constant(xp, one, odds) for one in (edges * np.tile(LOG_REACHES, 4)[:, None], edges))
+        reaches = (odds @ weighted) / (odds @ total)
     centres = xp.concatenate([cells.centres(xp, level, size) for level in levels])
     strides = np.concatenate([np.full((math.prod(one.shape[2:]), 1), cells.stride(one, size)) for one in levels])
-    return logits, around(xp, centres, reaches, cells.constant(xp, REACH * strides, logits))
+    return around(xp, centres[chosen], reaches, cells.constant(xp, REACH * strides, reaches)[chosen])
 
 
 class DetectDecoder(Decoder[DetectSettings]):
@@ -76,8 +92,8 @@ class DetectDecoder(Decoder[DetectSettings]):
 
     def decode(self, xp: ModuleType, maps: Sequence[Array]) -> dict[str, Array]:
         size, settings = self.config.shape[1:], self.settings
-        logits, boxes = proposals(xp, maps, size, settings)
-        scores, classes = cells.sigmoid(xp, xp.amax(logits, -1)), xp.argmax(logits, -1)
+        logits, boxes = score_logits(xp, maps, settings), proposed_boxes(xp, maps, size, settings)
+        scores, classes = cells.sigmoid(xp, xp.amax(logits, 1)), xp.argmax(logits, 1)
         boxes = xp.minimum(xp.clip(boxes, 0, None), cells.constant(xp, size[::-1] * 2, boxes))
         boxes, scores, classes = nms(
             xp, boxes, scores, classes, settings.overlap, settings.limit, settings.overlap_across
@@ -91,9 +107,9 @@ class DetectDecoder(Decoder[DetectSettings]):
         return STEPS if self.config.resize.tiled else []
 
     def heatmaps(self, maps: Sequence[np.ndarray]) -> list[np.ndarray]:
-        logits, _ = proposals(np, maps, self.config.shape[1:], self.settings)
+        logits = score_logits(np, maps, self.settings)
         grids = [level.shape[2:] for level in levels_of(maps, self.settings)]
-        parts = np.split(self.calibrate(np, cells.sigmoid(np, logits.max(-1))), np.cumsum(np.prod(grids, 1))[:-1], 1)
+        parts = np.split(self.calibrate(np, cells.sigmoid(np, logits.max(1))), np.cumsum(np.prod(grids, 1))[:-1], 1)
         return [part.reshape(-1, *grid) for part, grid in zip(parts, grids, strict=True)]
 
     def result(self, image: str, arrays: Mapping[str, np.ndarray], placement: Placement) -> Detection:

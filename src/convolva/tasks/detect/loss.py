@@ -9,11 +9,11 @@ from torch import Tensor
 from torch.nn import functional
 
 from convolva.tasks.detect.assignment import Candidates, GroundTruth, assign, candidates
-from convolva.tasks.detect.decoder import levels_of, proposals
+from convolva.tasks.detect.decoder import levels_of, proposed_boxes, score_logits
 from convolva.tasks.detect.settings import DetectSettings
 from convolva.tasks.spatial import cells
 from convolva.tasks.spatial.boxes import generalized_iou
-from convolva.tasks.spatial.heatmaps import gaussian
+from convolva.tasks.spatial.heatmaps import gaussian, quality_focal
 
 BOX_WEIGHT = 2.0
 # The power of a cell's overlap in its fit. A head that has few boxes to learn from shares each among more cells.
@@ -22,35 +22,33 @@ SHARPNESS, FACTORISED_SHARPNESS = 6.0, 2.0
 
 def loss(maps: Sequence[Tensor], targets: Mapping[str, Tensor], size: cells.Size, settings: DetectSettings) -> Tensor:
     """`targets` has `boxes` (images, objects, 4), their `classes`, -1 in spare rows, and `ignore`."""
-    (logits, boxes), levels = proposals(torch, maps, size, settings), levels_of(maps, settings)
+    logits, levels = score_logits(torch, maps, settings), levels_of(maps, settings)
     trained = (targets["classes"] >= 0) & ~targets["ignore"]
     objects = GroundTruth(trained.nonzero()[:, 0], targets["classes"][trained], targets["boxes"][trained])
     centres = torch.cat([cells.centres(torch, level, size) for level in levels])
     near = candidates(objects.box, [(level.shape[2], level.shape[3]) for level in levels], size)
+    boxes = proposed_boxes(torch, maps, size, settings, at=(objects.image[:, None], near.cell))
     chosen = assign(objects, logits, boxes, near, FACTORISED_SHARPNESS if settings.factorised else SHARPNESS)
     images = objects.image[chosen.owner]
 
     wanted = torch.zeros_like(logits)
-    wanted[images, chosen.cell, objects.label[chosen.owner]] = chosen.quality
+    wanted[images, objects.label[chosen.owner], chosen.cell] = chosen.quality
     counted = ~_ignored(centres, targets)
     counted[images, chosen.cell] = True
-    # Quality focal loss: a score learns how well its box fits, and the many easy cells count for little.
-    focus = (logits.sigmoid() - wanted).square() * counted[..., None]
-    score_loss = (functional.binary_cross_entropy_with_logits(logits, wanted, reduction="none") * focus).sum()
+    score_loss = (quality_focal(logits, wanted).sum(1) * counted).sum()
 
-    misfit = 1 - generalized_iou(torch, boxes[images, chosen.cell], objects.box[chosen.owner])
-    total = (score_loss + BOX_WEIGHT * (misfit * chosen.quality).sum()) / chosen.quality.sum().clamp(min=1)
-    return total + _dense_box_loss(boxes, centres, objects, near) if settings.factorised else total
+    misfit = 1 - generalized_iou(torch, boxes, objects.box[:, None])
+    box_loss = (misfit[chosen.owner, chosen.candidate] * chosen.quality).sum()
+    total = (score_loss + BOX_WEIGHT * box_loss) / chosen.quality.sum().clamp(min=1)
+    return total + _dense_box_loss(misfit, centres, objects, near) if settings.factorised else total
 
 
-def _dense_box_loss(boxes: Tensor, centres: Tensor, objects: GroundTruth, near: Candidates) -> Tensor:
+def _dense_box_loss(misfit: Tensor, centres: Tensor, objects: GroundTruth, near: Candidates) -> Tensor:
     """Every cell near the middle of an object learns its box, however badly that fits as yet. Objects count alike."""
-    truth = objects.box[:, None]
-    low, high = truth[..., :2], truth[..., 2:]
+    low, high = objects.box[:, None, :2], objects.box[:, None, 2:]
     offsets = (centres[near.cell] - (low + high) / 2) / ((high - low) / 4).clamp(min=4)
     weights = functional.normalize((-offsets.square().sum(-1) / 2).exp() * near.allowed, p=1)
-    misfit = 1 - generalized_iou(torch, boxes[objects.image[:, None], near.cell], truth)
-    return (misfit * weights).sum() / max(len(truth), 1)
+    return (misfit * weights).sum() / max(len(misfit), 1)
 
 
 def class_loss(logits: Tensor, targets: Mapping[str, Tensor], weights: Tensor, size: cells.Size) -> Tensor:

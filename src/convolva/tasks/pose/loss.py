@@ -11,12 +11,12 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from convolva.tasks.pose.decoder import Maps, guesses
 from convolva.tasks.pose.settings import PoseSettings
 from convolva.tasks.spatial import cells
 from convolva.tasks.spatial.boxes import generalized_iou
+from convolva.tasks.spatial.heatmaps import quality_focal
 
 WINDOW = 5  # cells a side, around a label
 CENTRE_SPREAD, POINT_SPREAD = 1.0, 0.8  # of the Gaussians, in strides
@@ -83,10 +83,8 @@ def _around(places: Tensor, heatmaps: Tensor, like: Tensor, size: cells.Size, sp
 
 
 def _focal(logits: Tensor, target: Tensor, unknown: Tensor) -> Tensor:
-    """Quality focal loss, for each peak. The many easy cells count for little."""
-    logits = logits.flatten(2)
-    focus = (logits.sigmoid() - target).square() * (~unknown | (target > 0))
-    losses = functional.binary_cross_entropy_with_logits(logits, target, reduction="none") * focus
+    """For each peak."""
+    losses = quality_focal(logits.flatten(2), target) * (~unknown | (target > 0))
     return losses.sum() / (target == 1).sum().clamp(min=1)
 
 

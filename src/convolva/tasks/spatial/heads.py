@@ -47,7 +47,7 @@ class Standardiser(nn.Module):
     def __init__(self, maps: Sequence[nets.FeatureMap]) -> None:
         super().__init__()
         self.norms = nn.ModuleList(ChannelNorm(one.channels) for one in maps).requires_grad_(False)
-        self.dropout = nn.Dropout2d(FEATURE_DROPOUT)
+        self.dropout = nn.Dropout2d(FEATURE_DROPOUT, inplace=True)
 
     def forward(self, maps: Sequence[Tensor]) -> list[Tensor]:
         return [self.dropout(norm(one)) for norm, one in zip(self.norms, maps, strict=True)]

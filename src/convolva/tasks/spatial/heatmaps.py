@@ -1,7 +1,10 @@
-"""The targets and losses of a heatmap that says where one thing is."""
+"""The targets and losses of heatmaps."""
 
 from __future__ import annotations
 
+from typing import Any
+
+import torch
 from torch import Tensor
 from torch.nn import functional
 
@@ -23,3 +26,25 @@ def presence(logits: Tensor, present: Tensor) -> Tensor:
 
 def masked_mean(values: Tensor, mask: Tensor) -> Tensor:
     return (values * mask).sum() / mask.sum().clamp(min=1)
+
+
+def quality_focal(logits: Tensor, target: Tensor) -> Tensor:
+    """For each cell. A score learns how well its answer fits, and the many easy cells count for little."""
+    return _QualityFocal.apply(logits, target)
+
+
+class _QualityFocal(torch.autograd.Function):
+    """Cross-entropy times the squared error. PyTorch's `softplus` alone takes longer than this and its gradient."""
+
+    @staticmethod
+    def forward(ctx: Any, logits: Tensor, target: Tensor) -> Tensor:
+        scores = logits.sigmoid()
+        entropy = logits.relu().addcmul_(logits, target, value=-1).sub_(logits.abs().sigmoid_().log_())
+        error = scores - target
+        focus = error.square()
+        ctx.save_for_backward(focus.addcmul(scores.addcmul_(scores, scores, value=-1), entropy, value=2).mul_(error))
+        return entropy.mul_(focus)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        return gradient * ctx.saved_tensors[0], None
