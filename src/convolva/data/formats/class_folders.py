@@ -15,6 +15,7 @@ from convolva.errors import InputError
 
 NAME = "class folders"
 
+_TO_LABEL = "To give them classes in a browser: convolva label FOLDER --out labels.csv"
 _NOT_CLASSES = {"images", "image", "imgs", "img", "jpegimages", "photos", "pictures", "masks", "labels", "annotations"}
 
 Parts = tuple[str, ...]
@@ -35,8 +36,8 @@ def read(tree: Tree, images: list[Path]) -> Dataset:
     if {name.lower() for _, name in places.values()} <= _NOT_CLASSES:
         raise InputError(
             f"{tree.source}: there are images here ({len(images):,}) but no labels. Put each class in a "
-            "folder of its own, or add labels as CSV, Pascal VOC, COCO, YOLO or a labelling tool's export"
-            + (f". {on_masks}; --task semantic or --task segment learns those" if masks else "")
+            "folder of its own, or add labels as CSV, Pascal VOC, COCO, YOLO or a labelling tool's export. "
+            + (f"{on_masks}; --task semantic or --task segment learns those" if masks else _TO_LABEL)
         )
     collector = Collector(tree, NAME)
     if masks:
