@@ -34,7 +34,7 @@ from convolva.label.suggester import GRID, Suggester
 from convolva.training.linear_probe import USUAL_PRIOR
 
 COLUMNS = 6  # of the grid, on a desktop
-SEEDS, MOST_LABELS, BUDGETS = 20, 240, (96, 120, 144)
+SEEDS, MOST_LABELS, BUDGETS = 20, 240, (96, 108, 120, 144)
 MANY = 20_000
 
 

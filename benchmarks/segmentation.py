@@ -56,17 +56,24 @@ def nuclei(data, scratch):
 
 
 def mosaic(data, scratch):
-    """The test images side by side in rows, again and again, with black where a row is not full."""
+    """The test images side by side in rows, again and again, with black where a row is not full.
+
+    They go by height, and last in a random order, which no recipe was developed on.
+    """
     names = sorted((data / "nuclei/test/images").iterdir(), key=lambda path: Image.open(path).height)
     parts = [(np.asarray(Image.open(one).convert("RGB")), array(one.parents[1] / "masks" / one.name)) for one in names]
     alone = [
         tally(mask, array(scratch / "nuclei-masks" / one.name)) for one, (_, mask) in zip(names, parts, strict=True)
     ]
-    for width, height in ((3000, 2000), (6000, 4000)):
+    by_height, shuffled = (
+        list(range(len(parts))) * 20,
+        np.random.default_rng(0).permutation(20 * len(parts)) % len(parts),
+    )
+    for width, height, order in ((3000, 2000, by_height), (6000, 4000, by_height), (6000, 4000, shuffled)):
         pixels, truth = np.zeros((height, width, 3), np.uint8), np.zeros((height, width), np.int32)
         left = top = bottom = 0
         expected = np.zeros(3, int)
-        for index in list(range(len(parts))) * 20:
+        for index in order:
             (image, mask), (rows, columns) = parts[index], parts[index][1].shape
             left, top = (0, bottom) if left + columns > width else (left, top)
             if top + rows <= height:
