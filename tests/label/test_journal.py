@@ -158,6 +158,21 @@ def test_what_a_spreadsheet_saves_meanwhile_is_kept(start):
     assert ',\'=lynx,,"a;b"' in start.file.read_text("utf-8")
 
 
+def test_labels_that_a_stale_spreadsheet_removes_are_reported_and_can_be_brought_back(start):
+    labeller, journal = start(fresh=True)
+    label_all(labeller, "cat")
+    stale = start.file.read_bytes()
+    label_all(labeller, "dog")
+    labels = journal.state.labels
+    start.file.write_bytes(stale)
+    with pytest.raises(Outdated, match="without 12 labels"):
+        do(labeller, Confirm())
+    labeller, journal = start()
+    assert set(journal.state.labels.values()) == {"cat"}
+    do(labeller, Undo())
+    assert start()[1].state.labels == labels
+
+
 def test_a_file_that_cannot_be_read_or_written_is_left_as_it_is(start):
     labeller, journal = start(fresh=True)
     saved, real = start.file.read_bytes(), Path.replace

@@ -111,8 +111,8 @@ def test_by_touch_on_a_phone(browser, photos, model):
         assert saved(photos) == dict.fromkeys(images(page)[1:3], SCRIPT)
 
         # The rest of the grid is shown before it can be confirmed.
-        expect(page.locator("#confirm span")).to_have_text("More")
-        while page.locator("#confirm span").text_content() == "More":
+        expect(page.locator("#confirm span")).to_have_text("Scroll down")
+        while page.locator("#confirm span").text_content() == "Scroll down":
             page.locator("#confirm").tap()
         page.get_by_role("button", name="Confirm 10").tap()
         expect(page.locator("#labelled")).to_have_text("12 labelled")

@@ -13,7 +13,7 @@ import convolva
 from convolva.data.formats import read_dataset
 from convolva.errors import InputError
 from convolva.label import features, pile, running
-from convolva.label.actions import Assign, Confirm
+from convolva.label.actions import Assign, Confirm, Rename
 from convolva.label.app import application
 from convolva.label.features import Extractor
 from convolva.label.pile import Pile
@@ -51,6 +51,13 @@ def test_class_folders_open_on_the_wrong_label_unless_the_classes_are_others(tmp
     assert (first.image, first.label, first.suggestion) == ("data/stripes/misfiled.png", "stripes", "bars")
     with opened(data, out.with_name("sizes.csv"), ["large", "small"], model) as work:
         assert (work.labeller.view.kind, work.labeller.view.labelled) == ("spread", 0)
+
+
+def test_classes_of_the_command_do_not_come_back_after_they_are_renamed(photos, out, model):
+    with opened(photos, out, ["one", "two"], model) as work:
+        work.labeller.act(Rename("one", "first"), work.labeller.view.revision)
+    with opened(photos, out, ["one", "two"], model) as work:
+        assert [name for name, _ in work.labeller.view.classes] == ["first", "two"]
 
 
 def test_a_table_in_the_folder_gives_its_labels_and_its_columns(photos, out, model):

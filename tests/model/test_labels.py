@@ -227,3 +227,11 @@ def test_two_images_that_would_share_a_label_file_are_refused(photos, tmp_path):
 def test_a_format_that_cannot_hold_the_answers_is_refused_with_those_that_can(case, form, others, tmp_path):
     with pytest.raises(InputError, match=rf"choose from: {others}\.$"):
         label_format(form, tmp_path, model_for(case))
+
+
+def test_a_second_batch_does_not_drop_the_answers_of_the_first(photos, tmp_path):
+    write("detect", "coco", photos, tmp_path)
+    before = contents(tmp_path)
+    with pytest.raises(InputError, match="would drop the answers for other images"):
+        write("detect", "coco", [photos[0] / "a.png"], tmp_path)
+    assert contents(tmp_path) == before

@@ -38,7 +38,7 @@ def test_the_file_has_a_row_for_each_image_or_frame_that_can_be_read(run_folder,
     with np.load(file) as saved:
         assert (saved["images"].tolist(), saved["frames"].tolist()) == ([*inputs, inputs[1]], [-1, 0, 2])
         np.testing.assert_allclose(saved["embeddings"], convolva.load(run_folder).embed(inputs, every=2), atol=1e-2)
-    np.savez(file, images=[1], labels=[2])
+    np.savez(file, images=[1], embeddings=[[2.0]])
     assert "would overwrite" in run("predict", run_folder, inputs[0], "--embeddings", file).err
 
 
@@ -105,3 +105,10 @@ def test_outputs_that_clash_are_refused_before_anything_is_made(first, second, t
         "",
     ) and f"{first[0]} and {second[0]} would write the same" in outcome.err
     assert sorted(path.name for path in tmp_path.iterdir()) == ["b.mp4", "day"]
+
+
+def test_a_score_on_uncorrected_answers_is_not_approved(run_folder, data, tmp_path):
+    model = convolva.load(run_folder)
+    model.predict(data / "test", labels=tmp_path, format="labelme")
+    verdict = model.evaluate(tmp_path).json()["verdict"]
+    assert not verdict["approved"] and "nobody has corrected" in " ".join(verdict["problems"])

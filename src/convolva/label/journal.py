@@ -14,6 +14,7 @@ from typing import Literal
 
 import msgspec
 
+from convolva.data.records import counted
 from convolva.errors import InputError
 from convolva.host.atomic import write_together
 from convolva.host.console import note
@@ -120,10 +121,20 @@ class Journal:
         with suppress(OSError):  # the labels are undone, which is all that a new start needs
             self._write(state, steps)
 
-    def take_in_edits(self) -> None:
-        """Read the CSV file again, if another program has changed it."""
-        if self._sheet.edited:
-            self.state = replace(self.state, labels=self._sheet.read()).with_labels({})
+    def take_in_edits(self) -> str | None:
+        """Read the CSV file again, if another program has changed it. Returns a warning if that has removed labels.
+
+        A spreadsheet that was left open saves the labels of long ago, so their removal is a step that can be undone.
+        """
+        if not self._sheet.edited:
+            return None
+        before, self.state = self.state, replace(self.state, labels=self._sheet.read()).with_labels({})
+        if not (removed := before.labels.keys() - self.state.labels.keys()):
+            return None
+        what, whole = counted(len(removed), "label"), replace(self.state, labels=before.labels | self.state.labels)
+        self._steps = (*self._steps, _Step.between(f"the removal of {what}", whole, self.state))[-MOST_STEPS:]
+        self._write(self.state, self._steps)
+        return f"Another program has saved {self._sheet.file.name} without {what}. Undo takes that back."
 
     def _write(self, state: State, steps: tuple[_Step, ...]) -> None:
         write_together({self._file: msgspec.json.encode(_Saved(replace(state, labels={}), steps))})

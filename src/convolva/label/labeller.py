@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from convolva.errors import InputError
+from convolva.host.console import note
 from convolva.label.actions import Action, Confirm, Switch, Undo
 from convolva.label.features import Embedding
 from convolva.label.journal import Grid, Journal, Kind, Mode, State
@@ -55,7 +56,8 @@ class Labeller:
         """Suggest from these features now. A grid that is on the page stays, or one could confirm it unseen."""
         with self._lock:
             self._embedding = embedding
-            self._journal.take_in_edits()
+            if warning := self._journal.take_in_edits():
+                note(warning)
             before = self._journal.state
             here = {image: name for image, name in before.grid.images.items() if image in self._pile.images}
             suggester = self._save(replace(before, grid=replace(before.grid, images=here)))
@@ -66,7 +68,9 @@ class Labeller:
         with self._lock:
             if revision != self._revision:
                 raise Outdated("That was not applied, because the page was out of date. This is how things stand now.")
-            self._journal.take_in_edits()
+            if warning := self._journal.take_in_edits():
+                self._show(Suggester(self._embedding, self._journal.state), changed=True)
+                raise Outdated(f"{warning} Your last action was not applied.")
             if isinstance(action, Undo):
                 suggester = Suggester(self._embedding, state := self._journal.undone())
                 self._journal.undo(self._suggestions(suggester, state))

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from convolva.data.files import find_images
-from convolva.data.formats import read_dataset
+from convolva.data.formats import class_folders, read_dataset
 from convolva.data.formats.masks import find_masks
 from convolva.data.formats.tree import others_than
 from convolva.data.records import Sample, counted, some_of
@@ -47,14 +47,18 @@ class Pile:
             note(f"Left out until they are renamed, as a CSV file cannot name them: {some_of(odd)}.")
         return cls(folder, home, images)
 
-    def given(self, classes: Sequence[str]) -> dict[str, Sample]:
-        """The labelled images, as `train` would read the folder, unless they have none of the user's `classes`."""
+    def given(self, classes: Sequence[str], known: Sequence[str]) -> dict[str, Sample]:
+        """The labelled images, as `train` would read the folder, unless they have none of the user's `classes`.
+
+        Mere names of folders also yield to the classes that are `known` to a model.
+        """
         try:
             dataset = read_dataset(self.folder, "labels")
         except InputError as error:
             if any(self.folder.glob("*.csv")):
                 note(f"No labels are taken from the folder. {error}")
             return {}
+        classes = classes or (known if dataset.format == class_folders.NAME else ())
         if dataset.kind != "labels" or len(dataset.names) < 2 or (classes and set(classes).isdisjoint(dataset.names)):
             return {}
         if any(finding.kind == "predicted" for finding in dataset.findings):

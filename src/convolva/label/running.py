@@ -75,14 +75,14 @@ def opened(folder: Path, out: Path, classes: Sequence[str] = (), model: str | No
 
 
 def _journal(sheet: Sheet, pile: Pile, classes: Sequence[str], known: Sequence[str]) -> Journal:
-    """The `known` classes of a model count only at the first start, since they may have been renamed since."""
+    """The `classes`, or else those `known` to a model, count only until the first step, which may rename them."""
     if sheet.edited:
         journal = Journal(sheet)
-        journal.state = with_classes(journal.state, classes)
+        journal.state = with_classes(journal.state, () if journal.last else classes)
         if absent := journal.state.labels.keys() - pile.images.keys():
             note(f"{sheet.file} keeps the labels of {counted(len(absent), 'image')} not here, such as {min(absent)}.")
         return journal
-    sheet.adopt(given := pile.given(classes))
+    sheet.adopt(given := pile.given(classes, known))
     labels = {image: sample.labels[0] for image, sample in given.items()}
     return Journal(sheet, with_classes(State(grid=Grid.first(labels)), classes or known).with_labels(labels))
 

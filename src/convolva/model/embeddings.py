@@ -17,13 +17,14 @@ from convolva.model.compiled import CompiledModel
 from convolva.model.outputs import Output, require_writable
 from convolva.tasks.decoder import Answer, Result
 
-_ALWAYS, _PLACES = {"images", "embeddings"}, {"pages", "frames"}
+_PLACES = "pages", "frames"
+_MARK = b"Convolva embeddings"  # the archive's comment, since anyone's own vectors may have these names
 
 
 class Embeddings:
     def __init__(self, path: Path, model: CompiledModel) -> None:
         if path.exists() and not _is_ours(path):
-            raise InputError(f"--embeddings would overwrite {path}, which is not a file of them. Give it another name.")
+            raise InputError(f"--embeddings would overwrite {path}, which it did not write. Give it another name.")
         self._path, self._model = path, model
         self._vectors: list[np.ndarray] = []
         self._columns: dict[str, list[Any]] = {"images": [], "pages": [], "frames": []}
@@ -42,12 +43,14 @@ class Embeddings:
         images, embeddings = np.array(self._columns["images"], str), self._model.stacked(self._vectors)
         places: dict[str, Any] = {name: self._columns[name] for name in _PLACES if set(self._columns[name]) - {-1}}
         np.savez(content := io.BytesIO(), images=images, embeddings=embeddings, **places)
+        with zipfile.ZipFile(content, "a") as archive:
+            archive.comment = _MARK
         write_together({self._path: content.getvalue()})
 
 
 def _is_ours(path: Path) -> bool:
     try:
         with zipfile.ZipFile(path) as archive:
-            return {name.removesuffix(".npy") for name in archive.namelist()} - _PLACES == _ALWAYS
+            return archive.comment == _MARK
     except (OSError, zipfile.BadZipFile):
         return path.is_file() and not path.stat().st_size

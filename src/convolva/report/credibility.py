@@ -32,6 +32,13 @@ def images_used(evidence: Evidence) -> Check | None:
     )
 
 
+def labels_by_people(evidence: Evidence) -> Check | None:
+    if not (found := evidence.found("predicted")):
+        return None
+    text = f"Labels in {counted(len(found[0].files), 'file')} are a model's answers, which nobody has corrected."
+    return Check("warning", f"{text} The score shows only how well it agrees with those.", "Correct them in an editor.")
+
+
 def _learned(evidence: Evidence, learned: np.ndarray) -> Check:
     text = f"It learned from {learned.sum():,} of the {len(learned):,} images that it is scored on, or from copies."
     if learned.mean() <= NEGLIGIBLE:

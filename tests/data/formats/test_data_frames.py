@@ -59,3 +59,7 @@ def test_a_mistake_is_named(table):
         read_dataset(pd.DataFrame())
     with pytest.raises(convolva.InputError, match="a list is not labelled data"):
         convolva.train(list(table.image))
+
+
+def test_numbered_classes_stay_whole_beside_a_missing_one(table):
+    assert read_dataset(table.assign(label=(table.index % 2).where(table.index > 0))).names == ("0", "1")

@@ -357,13 +357,13 @@ def test_a_mask_follows_its_exif_orientation_or_its_sideways_photos(tmp_path, or
 
 
 @pytest.mark.parametrize("orientation", [2, 3, 4, 6, 7])
-@pytest.mark.parametrize("raw", [False, True])
+@pytest.mark.parametrize("raw", [0, 2, 3, 6])
 def test_a_photos_edges_tell_which_way_a_mask_of_either_size_lies(tmp_path, orientation, raw):
     masks = [mask[: min(mask.shape), : min(mask.shape)] for mask in CLASSES.values()]
     for index, mask in enumerate(masks):
         noise = np.random.default_rng(index).integers(0, 40, (*mask.shape, 3), np.uint8)
         save(tmp_path / f"images/{index}.jpg", COLOURS[mask] // 2 + noise, orientation)
-        save(tmp_path / f"masks/{index}.png", as_stored(mask, orientation) if raw else mask)
+        save(tmp_path / f"masks/{index}.png", as_stored(mask, orientation) if index < raw else mask)
     samples = read_dataset(tmp_path, "pixels").samples
     found = [painted(one, [int(own.label) for own in one.instances], *masks[0].shape) for one in samples]
     np.testing.assert_array_equal(found, masks)

@@ -192,3 +192,10 @@ def test_the_real_tables(shared_data):
     assert {n: s.instances for n, s in by_name(table).items()} == {n: s.instances for n, s in by_name(xml).items()}
     assert sum(sample.split == "test" for sample in table.samples) == 40
     assert "Pascal VOC; the box CSV labels are used" in said(table, "format")
+
+
+@pytest.mark.parametrize(("other", "taken"), [("holiday", False), ("photos/sock", False), ("photos/hat/new", True)])
+def test_a_namesake_stands_in_for_an_image_that_has_gone_only_if_its_folders_agree(tmp_path, other, taken):
+    lay_out(tmp_path, "photos/shoe/2.png", "photos/shoe/3.png", f"{other}/1.png")
+    write(tmp_path / "labels.csv", "image,label\nphotos/hat/1.png,hat\nphotos/shoe/2.png,a\nphotos/shoe/3.png,b")
+    assert ("hat" in read_dataset(tmp_path / "labels.csv").names) == taken

@@ -54,4 +54,5 @@ def _as_csv(frame: Any) -> str:
     if hasattr(frame, "write_csv"):
         return frame.write_csv()
     # An index may hold the file names. Mere row numbers would pass for a column of classes.
-    return frame.to_csv(index=any(frame.index.names) or frame.index.inferred_type != "integer")
+    # Whole numbers have become floats if one is missing, and would be the classes `0.0` and `1.0`.
+    return frame.convert_dtypes().to_csv(index=any(frame.index.names) or frame.index.inferred_type != "integer")

@@ -20,8 +20,8 @@ from convolva.data.resize import Resize
 from convolva.host.threads import in_threads
 
 _SIDE = 128  # pixels, at which an outline need not be exact
-_SAMPLED = 40  # photos
-_CLEARLY = 0.15  # the logarithm of the ratio of two contrasts, on average
+_CLEARLY = 0.3  # the logarithm of the ratio of two contrasts
+_AGREEMENT = 0.8  # the lead of one way over the other, as a share of the clear photos
 _DOUBT = (
     "its EXIF orientation turns it, and its edges do not show whether its mask was drawn before or after that; "
     "save the image without an orientation, the same way up as its mask"
@@ -31,23 +31,29 @@ OfPhotos = dict[Path, dict[Path, MaskPixels]]
 
 
 def oriented(collector: Collector, masks: OfPhotos, headers: Mapping[Path, Header]) -> OfPhotos:
-    """One tool has drawn them all, so the evidence is pooled. Photos that stay in doubt are left out."""
+    """Photos that stay in doubt are left out."""
     doubtful = [photo for photo, own in masks.items() if _is_doubtful(headers[photo], own)]
-    if not doubtful:
-        return masks
-    sampled = doubtful[:: -(-len(doubtful) // _SAMPLED)]
-    lead = np.mean(list(in_threads(lambda photo: _lead_of_turned(photo, headers[photo], masks[photo]), sampled)))
-    if lead < -_CLEARLY:
-        return masks
-    if lead > _CLEARLY:
-        words = f"the masks of {counted(len(doubtful), 'image')} fit them as they are stored, and are turned with them"
-        collector.note("masks", words, *doubtful)
-        return masks | {
-            photo: {file: _turned(mask, headers[photo]) for file, mask in masks[photo].items()} for photo in doubtful
-        }
-    for photo in doubtful:
+    leads = in_threads(lambda photo: _lead_of_turned(photo, headers[photo], masks[photo]), doubtful)
+    verdicts = dict(zip(doubtful, _verdicts(np.array(list(leads))), strict=True))
+    for photo in (photo for photo in doubtful if not verdicts[photo]):
         collector.leave_out("bad-label", photo, _DOUBT)
-    return {photo: own for photo, own in masks.items() if not _is_doubtful(headers[photo], own)}
+    if raw := [photo for photo in doubtful if verdicts[photo] > 0]:
+        words = f"the masks of {counted(len(raw), 'image')} fit them as they are stored, and are turned with them"
+        collector.note("masks", words, *raw)
+    turned = {photo: {file: _turned(mask, headers[photo]) for file, mask in masks[photo].items()} for photo in raw}
+    return {photo: own for photo, own in (masks | turned).items() if verdicts.get(photo) != 0}
+
+
+def _verdicts(leads: np.ndarray) -> np.ndarray:
+    """1 to turn a photo's masks, -1 to leave them, and 0 for doubt.
+
+    If nearly all that are clear agree, one tool has drawn them, and the unclear ones follow. Otherwise each is alone.
+    """
+    own = np.sign(leads) * (abs(leads) > _CLEARLY)
+    if abs(own.sum()) <= _AGREEMENT * np.count_nonzero(own):
+        return own
+    usual = np.sign(own.sum())
+    return np.where(own == -usual, 0, usual)
 
 
 def _is_doubtful(header: Header, masks: Mapping[Path, MaskPixels]) -> bool:

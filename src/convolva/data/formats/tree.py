@@ -162,6 +162,10 @@ class Tree:
             found = self._nearest(found, label_file) if len(found) > _MANY else found
             if split in self._split_folders:
                 found = [path for path in found if self.split_of_folder(path) in (split, None)]
+        top = label_file.parent / parts[0]
+        if found and parts[0] != ".." and direct.parent.is_relative_to(top) and os.path.isdir(top):  # noqa: PTH112
+            # The path is this computer's, so a namesake elsewhere is another image, and this one has gone.
+            found = [path for path in found if _is_rearranged(direct, path)]
         if len(found) > 1 and any("image" in name_key(path.parent.name) for path in found):
             found = [path for path in found if not MASK_HINT.search(name_key(path.parent.name))] or found
         if len(found) < 2:
@@ -232,6 +236,12 @@ def _spellings(stem: str, name: str) -> Iterator[str]:
         yield stem[prefix.end() :]
     if name.isdecimal():
         yield from (name.zfill(width) for width in range(len(name) + 1, 17))
+
+
+def _is_rearranged(written: Path, found: Path) -> bool:
+    """Whether folders have only been added to the path, or only taken out of it."""
+    before, after = (set(map(name_key, path.absolute().parts[:-1])) for path in (written, found))
+    return before <= after or after <= before
 
 
 def _cure(name: str, namesake: Path) -> str:

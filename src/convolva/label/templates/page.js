@@ -155,7 +155,7 @@ function drawSummary() {
   document.title = `${page.folder}: Convolva`;
   $("#folder").textContent = page.folder;
   $("#labelled").textContent = `${number(view.labelled)} labelled`;
-  $("#total").textContent = `of ${number(view.images)}${view.skipped ? `, ${number(view.skipped)} skipped` : ""}`;
+  $("#total").textContent = `of ${number(view.images - page.unreadable)}${view.skipped ? `, ${number(view.skipped)} skipped` : ""}`;
   $("#accuracy").textContent = estimate ? `${percent(estimate.right / estimate.images)} accuracy` : "Accuracy unknown";
   $("#interval").textContent = estimate
     ? `${percent(estimate.low)} to ${percent(estimate.high)}, from ${counted(estimate.images, "random image")}`
@@ -211,7 +211,7 @@ function drawConfirm() {
   const open = tiles().filter((tile) => !tile.label && !tile.skipped);
   const agreed = open.filter((tile) => tile.suggestion).length;
   const words = agreed ? `Confirm ${agreed}` : open.length ? `Skip ${open.length}` : "Next";
-  $("#confirm span").textContent = !allSeen ? "More" : page.view.kind === "review" ? "Keep" : words;
+  $("#confirm span").textContent = !allSeen ? "Scroll down" : page.view.kind === "review" ? "Keep" : words;
   $("#confirm").classList.toggle("primary", Boolean(!allSeen || agreed || !open.length));
 }
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -12,7 +12,7 @@ from typing import ClassVar
 
 from convolva import tasks
 from convolva.data.annotations import Annotation
-from convolva.data.files import Walk
+from convolva.data.files import Walk, is_image
 from convolva.data.formats.ledger import AUTHOR, Ledger
 from convolva.data.images import read_header
 from convolva.data.records import LabelKind, Moment
@@ -82,6 +82,8 @@ class DatasetFormat(LabelFormat):
         for path in paths - {copy for copy, _ in copies}:
             for file in Walk(path) if path.is_dir() else [path]:
                 self.ledger.refuse_to_replace(file)
+        if not self.per_image and any((self.folder / file).exists() for file in labels.values()):
+            self._refuse_to_forget(paths)
         for copy, original in copies:
             if copy.exists() and os.path.isfile(original) and not copy.samefile(original):  # noqa: PTH113
                 self._refuse_another(copy, content_of(original), "image")
@@ -98,6 +100,15 @@ class DatasetFormat(LabelFormat):
             else:
                 others.append(source)
         return distinct(places) | mirrored_paths(Path(self.images), others, copy_name)
+
+    def _refuse_to_forget(self, paths: Collection[Path]) -> None:
+        """One label file is written anew, so it would lose the images that are not among these files and videos."""
+        for file in filter(is_image, Walk(self.folder)):
+            if file not in paths and file.parent not in paths:
+                raise InputError(
+                    f"--labels would drop the answers for other images in {self.folder}, such as {file}. "
+                    "Give that folder as an input too, or choose another."
+                )
 
     def _refuse_another(self, file: Path, content: bytes, what: str) -> None:
         if os.path.lexists(file) and not holds(file, content):
