@@ -19,7 +19,7 @@ _DECIDING: dict[str, Callable[[Evidence], Check | None]] = {
     "Classes": outcome.classes,
     "Recall": outcome.wanted_recall,
     "Images used": credibility.images_used,
-    "Labels": credibility.labels_by_people,
+    "Source of the labels": credibility.labels_by_people,
     "Leaks": credibility.leaks,
     "Similar images": credibility.similar_images,
 }
