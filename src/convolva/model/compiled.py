@@ -16,7 +16,7 @@ from PIL import Image
 
 from convolva import tasks
 from convolva.data.images import page_of, read_image
-from convolva.data.sources import MAX_PIXELS, Frame, ImageSource, Page, UnreadableImage, Video
+from convolva.data.sources import Frame, ImageSource, Page, UnreadableImage, Video
 from convolva.data.tiles import Scene
 from convolva.errors import InputError
 from convolva.inference.backend import Backend, Forward
@@ -122,10 +122,9 @@ class CompiledModel:
         batch: Iterable[tuple[str, ImageSource]],
         threads: int | None = None,
         threshold: Threshold = None,
-        max_pixels: int = MAX_PIXELS,
     ) -> list[Result]:
         """`predict`, for one batch of named images, on the caller's thread."""
-        return [result for result, _ in self._embedded(batch, threads, threshold, max_pixels)]
+        return [result for result, _ in self._embedded(batch, threads, threshold)]
 
     def example(self) -> Result:
         """The answer for a blank input, which shows the type of this model's results."""
@@ -212,11 +211,10 @@ class CompiledModel:
         batch: Iterable[tuple[str, ImageSource]],
         threads: int | None,
         threshold: Threshold,
-        max_pixels: int = MAX_PIXELS,
     ) -> list[Embedded]:
         if self.config.resize.tiled:
-            return [self._tiled_result(name, source, threads, threshold, max_pixels) for name, source in batch]
-        loaded = [self._load(name, source, max_pixels) for name, source in batch]
+            return [self._tiled_result(name, source, threads, threshold) for name, source in batch]
+        loaded = [self._load(name, source) for name, source in batch]
         readable = [one for one in loaded if isinstance(one, _Loaded)]
         results = iter(self._results(readable, threads, threshold) if readable else [])
         return [(one, None) if isinstance(one, Failure) else next(results) for one in loaded]
@@ -252,21 +250,19 @@ class CompiledModel:
             *_, flags = trained._run(scene.samples(trained.config.shape[1:], _JUDGED_TILES), threads)
         return predictions, np.mean(vectors, 0), None if None in flags else 2 * flags.count(True) > len(flags)
 
-    def _tiled_result(
-        self, name: str, source: ImageSource, threads: int | None, threshold: Threshold, max_pixels: int
-    ) -> Embedded:
+    def _tiled_result(self, name: str, source: ImageSource, threads: int | None, threshold: Threshold) -> Embedded:
         try:
-            scene = Scene.of(self.config.resize, source, max_pixels)
+            scene = Scene.of(self.config.resize, source)
         except UnreadableImage as error:
             return Failure(name, error.reason, **_place_of(source)), None
         predictions, features, unfamiliar = self._tiled(name, scene, threads, threshold)
         result = replace(predictions.result(0), rescaled=scene.rescaled, unfamiliar=unfamiliar, **_place_of(source))
         return result, features
 
-    def _load(self, name: str, source: ImageSource, max_pixels: int) -> _Loaded | Failure:
+    def _load(self, name: str, source: ImageSource) -> _Loaded | Failure:
         resize = self.config.resize
         try:
-            image = resize.decode(source, max_pixels)
+            image = resize.decode(source)
         except UnreadableImage as error:
             return Failure(name, error.reason, **_place_of(source))
         return _Loaded(name, *resize.fitted(image), source, image.rescaled)
