@@ -53,7 +53,7 @@ def main(large, work):
             ],
             "eval": ["eval", model, data],
             "eval --report": ["eval", model, data, "--report", work / "report.html"],
-            "compare": ["compare", model, model, data],
+            "compare": ["compare", model, model, data, "--split", "val"],
             "export": ["export", model, "--out", work / "model.onnx"],
             "summary": ["summary", network],
             "filter": ["filter", image, "--kernel", "sobel", "--out", work / "filtered.jpg"],

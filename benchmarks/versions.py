@@ -25,6 +25,7 @@ import convolva
 
 def work(mode, name, batch):
     """Time one round for each line of input."""
+    os.nice(1)  # or else each would take the other's turn for a busy neighbour, and give up a thread
     network, x = define(name).train(mode == "training"), noise(name, int(batch))
     torch.set_grad_enabled(mode == "training")
     call = steps.stepper(network, x, "fast") if network.training else partial(convolva.accelerate(network, "fast"), x)
